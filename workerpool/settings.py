@@ -1,0 +1,101 @@
+"""Each server option, declared once. Flags, environment variables and the reference follow from it."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+import platformdirs
+from msgspec import Meta
+
+from workerpool.errors import SetupError
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([KMGT])(i?)B", re.IGNORECASE)
+_DEVICE = re.compile(r"cpu|mps|cuda(:\d+)?")
+
+Count = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+CfgScale = Annotated[float, Meta(ge=0, le=10)]
+Steps = Annotated[int, Meta(ge=1, le=50)]
+
+
+def doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What the pool and its workers need. The HTTP front and the load test declare their own options."""
+
+    model: Annotated[str, doc("Hub name or folder, `random` for capacity tests, or `piper`.")] = (
+        "microsoft/VibeVoice-1.5B"
+    )
+    workers: Annotated[Count | None, doc("Worker processes. Default: one per device.")] = None
+    batch_per_worker: Annotated[Count, doc("Most requests that one worker advances in a step.")] = 32
+    max_wait_ms: Annotated[float, Meta(ge=0, le=60_000), doc("How long an idle worker collects a batch.")] = 5
+    ddpm_steps: Annotated[Steps, doc("Default diffusion steps a frame.")] = 10
+    cfg_scale: Annotated[CfgScale, doc("Default guidance scale.")] = 1.3
+    no_compile: Annotated[bool, doc("Run eagerly.")] = False
+    device: Annotated[str, doc("`auto`, `cpu`, `mps`, `cuda:1`, or a comma-separated list.")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        doc("Type of the matrix products. `auto` keeps float32, and runs bfloat16 in the fastest safe type."),
+    ] = "auto"
+    quantize: Annotated[Literal["none", "int8"], doc("Store the language model's weights as `int8`.")] = "none"
+    memory_per_worker: Annotated[
+        str | None,
+        doc("A fraction of the device, or a size such as `8GiB`. Default: what its slots can use, within its share."),
+    ] = None
+    policy: Annotated[Literal["least_loaded", "round_robin"], doc("Which worker gets a request.")] = "least_loaded"
+    voices: Annotated[str | None, doc("Folder of the voice library. Default: the user's data folder.")] = None
+    voice: Annotated[str | None, doc("Default voice: a name or a file. Default: a bundled voice.")] = None
+    max_queue: Annotated[int, Meta(ge=0), doc("Most waiting requests; past it, 429.")] = 256
+    queue_timeout: Annotated[Seconds, doc("Seconds that a request may wait for a worker.")] = 600
+    reader_timeout: Annotated[Seconds, doc("Seconds after which a stream that nobody reads is dropped.")] = 120
+    worker_timeout: Annotated[Seconds, doc("Seconds without progress after which a worker is replaced.")] = 120
+    idle_unload: Annotated[Seconds | None, doc("Seconds without work after which workers exit.")] = None
+    ray: Annotated[str | None, doc("Address of a Ray cluster on which to place the workers.")] = None
+    prefill_workers: Annotated[int, Meta(ge=0), doc("Further workers that only encode voices and prefill.")] = 0
+    prefill_min_bytes: Annotated[int, Meta(ge=0), doc("Shorter texts skip the prefill workers. 0: none does.")] = 0
+
+    @classmethod
+    def checked(cls, **values: Any) -> Self:
+        """Build from flags, environment strings or Python keywords, naming the option that is wrong."""
+        plain = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
+        if isinstance(plain.get("memory_per_worker"), int | float):
+            plain["memory_per_worker"] = str(plain["memory_per_worker"])
+        try:
+            return msgspec.convert(plain, cls, strict=False)
+        except msgspec.ValidationError as error:
+            problem, _, name = str(error).partition(" - at `$.")
+            raise SetupError(f"--{name.rstrip('`')}: {problem}" if name else problem) from None
+
+    def __post_init__(self) -> None:
+        if self.device != "auto" and not all(map(_DEVICE.fullmatch, self.devices)):
+            raise SetupError(f"--device: {self.device!r} is not auto, cpu, mps, cuda:N or a list of those")
+        self.memory_budget(device_bytes=1)
+
+    @property
+    def devices(self) -> list[str]:
+        return [device.strip() for device in self.device.split(",")]
+
+    @property
+    def voices_folder(self) -> Path:
+        return Path(self.voices).expanduser() if self.voices else platformdirs.user_data_path("workerpool") / "voices"
+
+    def memory_budget(self, device_bytes: int) -> int | None:
+        """`memory_per_worker` in bytes, on a device of the given size."""
+        if self.memory_per_worker is None:
+            return None
+        if size := _SIZE.fullmatch(self.memory_per_worker):
+            unit: int = (1024 if size[3] else 1000) ** ("KMGT".index(size[2].upper()) + 1)
+            return int(float(size[1]) * unit)
+        if re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", self.memory_per_worker):
+            return int(float(self.memory_per_worker) * device_bytes)
+        raise SetupError(
+            f"--memory_per_worker: {self.memory_per_worker!r} is neither a fraction such as 0.5 nor a size such as 8GiB"
+        )
+
+
+def cache_folder() -> Path:
+    """Where compiled code and converted weights are kept. It is safe to delete while no server runs."""
+    return platformdirs.user_cache_path("workerpool")
