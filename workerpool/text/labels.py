@@ -1,0 +1,108 @@
+"""Which lines open a turn, and whose."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import regex
+
+from workerpool.errors import InvalidRequest
+from workerpool.text.cleaning import visible
+
+Who = int | str  # A speaker's number, or a name in the form that `_folded` gives.
+
+_MAX_NAME_CHARS = 100
+_DIGITS = r"[0-9\uff10-\uff19]{1,9}"
+_HEAD = regex.compile(
+    rf"""
+    (?:[\s\p{{Default_Ignorable_Code_Point}}]++ | [-*+•>]\s | \#{{1,6}}\s){{0,20}}+ (?P<bold>[*_]{{0,3}}+)
+    (?: \[ \s*+ (?:s|speaker)? \s*+ (?P<number>{_DIGITS}) \s*+ \] (?!\() (?:(?P=bold)\s*+[:\uff1a])?
+      | (?P<name>[^:\uff1a]++) [:\uff1a] (?!//) )
+    (?P=bold)?
+    """,
+    regex.VERBOSE | regex.IGNORECASE,
+)
+_NUMBERED = regex.compile(r"speaker[ _]?#?([0-9]{1,9})")
+_NUMBERED_KEY = regex.compile(r"(?:speaker|s)?[ _]?#?([0-9]{1,9})")
+_LIKE_A_NAME = regex.compile(r"(?=\p{L}.{0,39}$)(?:[\w.'\u2019()&·・-]++ ?){1,4}")
+_DISARMED = str.maketrans(":\uff1a[]", ",,()")
+
+
+class Label(NamedTuple):
+    who: Who
+    shown: str
+    end: int  # Where the spoken text starts in the line.
+
+
+def who_is(key: str) -> Who:
+    """The speaker that a key of a voice mapping stands for."""
+    name = _folded(_tidy(key.strip().rstrip(":\uff1a")))
+    return int(number[1]) if (number := _NUMBERED_KEY.fullmatch(name)) else name
+
+
+def find_labels(lines: list[str], voices: list[str] | Mapping[Who, str]) -> list[Label | None]:
+    """Each line's label, if it has one under these voices."""
+    labels = [_possible_label(line, voices) for line in lines]
+    if isinstance(voices, Mapping):
+        names = set(voices)
+    elif len(voices) > 1 and not any(label and isinstance(label.who, int) for label in labels):
+        names = _leading_names([label for label in labels if label], len(voices))
+    else:
+        names = set()
+    return [label if label and (isinstance(label.who, int) or label.who in names) else None for label in labels]
+
+
+def disarm(text: str, *, brackets: bool = False) -> str:
+    """Keep text that was no label from reading as one now that it comes first: `Speaker 2:` becomes `Speaker 2,`."""
+    while (label := _possible_label(text, ["", ""] if brackets else [])) and isinstance(label.who, int):
+        text = text[: label.end].translate(_DISARMED) + text[label.end :]
+    return text
+
+
+def _possible_label(line: str, voices: list[str] | Mapping[Who, str]) -> Label | None:
+    if not (":" in line or "\uff1a" in line or "]" in line) or not (head := _HEAD.match(line)):
+        return None
+    end = head.end()
+    if head["number"]:
+        is_label = len(voices) > 1 or "speaker" in head[0].lower()
+        return _numbered(int(head["number"]), end) if is_label else None
+    shown = _tidy(head["name"])
+    name = _folded(shown)
+    if number := _NUMBERED.fullmatch(name):
+        return _numbered(int(number[1]), end)
+    if not name or (head["name"][-1].isdigit() and line[end : end + 1].isdigit()):  # A time or a score: 9:15.
+        return None
+    if isinstance(voices, Mapping) and (who := who_is(shown)) in voices:
+        return _numbered(who, end) if isinstance(who, int) else Label(who, shown, end)
+    return Label(name, shown, end)
+
+
+def _numbered(number: int, end: int) -> Label:
+    return Label(number, f"Speaker {number}", end)
+
+
+def _tidy(name: str) -> str:
+    return " ".join(visible(name).split()).strip("*_[] ")
+
+
+def _folded(name: str) -> str:
+    # Normalising takes quadratic time on a long run of combining marks.
+    return unicodedata.normalize("NFKC", name).casefold().replace("\u2019", "'") if len(name) <= _MAX_NAME_CHARS else ""
+
+
+def _leading_names(labels: list[Label], count: int) -> set[Who]:
+    """The `count` names that start the most lines, or none if the text is no dialogue."""
+    labels = [label for label in labels if _LIKE_A_NAME.fullmatch(label.shown)]
+    ranked = Counter(label.who for label in labels).most_common(count + 8)
+    if len(ranked) < 2:
+        return set()
+    if len(ranked) < count or (len(ranked) > count and ranked[count - 1][1] == ranked[count][1]):
+        shown = {label.who: label.shown for label in reversed(labels)}
+        candidates = ", ".join(f"{shown[who]!r} ({lines})" for who, lines in ranked[:12])
+        raise InvalidRequest(
+            f"Cannot tell which names the {count} voices are for. These start lines: {candidates}. "
+            'Give voice as an object from name to voice, or use "Speaker 1:" labels.',
+            param="voice",
+        )
+    return {who for who, _ in ranked[:count]}

@@ -1,0 +1,147 @@
+"""From a request's text and voices to who says what, and where the pauses go."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import msgspec
+import regex
+
+from workerpool.errors import InvalidRequest
+from workerpool.messages import Passage, Turn
+from workerpool.text.breaks import split_turn
+from workerpool.text.cleaning import clean, has_words
+from workerpool.text.labels import Who, disarm, find_labels, who_is
+
+MAX_SPEAKERS = 4
+MAX_PAUSE_SECONDS = 30
+MAX_SILENCE_HOURS = 12
+
+# For cleaned text, which has single spaces and plain quotes.
+_LENGTH = r"(?P<amount>-?(?:[0-9]++(?:[.,][0-9]{1,20})?|\.[0-9]{1,20})) ?(?:(?P<ms>ms|milliseconds?)|s|secs?|seconds?)?"
+_PAUSE = regex.compile(
+    rf"""\[ ?pause ?[:=]? ?{_LENGTH} ?\]|<break time ?= ?["']?{_LENGTH}["']? ?/?>(?: ?</break>)?""", regex.IGNORECASE
+)
+
+
+class Speaker(msgspec.Struct, frozen=True):
+    label: str  # As a subtitle shows it.
+    voice: str | None  # None when the request left this speaker without one.
+
+
+class Script(msgspec.Struct, frozen=True):
+    speakers: list[Speaker]  # Only those who speak; `Turn.speaker` is an index into this.
+    passages: list[Passage]
+
+
+class _Block(NamedTuple):
+    """A label and the lines up to the next one."""
+
+    who: Who
+    shown: str
+    lines: list[str]
+
+
+def parse_script(text: str, voice: str | list[str] | dict[str, str] | None, *, normalize: bool = True) -> Script:
+    """Raises InvalidRequest if there is nothing to say, or no telling who says it."""
+    voices = _by_speaker(voice) if isinstance(voice, dict) else [voice] if isinstance(voice, str) else voice or []
+    blocks = _blocks(text, voices)
+    read = _spoken if normalize else _as_typed
+    parts = [(block.who, part) for block in blocks for part in read(block.lines)]
+    if not any(isinstance(part, str) and has_words(part) for _, part in parts):
+        raise InvalidRequest("There is nothing to say: give text with at least one letter or digit.", param="text")
+
+    shown = {block.who: block.shown for block in reversed(blocks)}
+    speaking = {who for who, part in parts if isinstance(part, str)}
+    if len(speaking) > MAX_SPEAKERS:
+        raise InvalidRequest(
+            f"The script has {len(speaking)} speakers and the model takes {MAX_SPEAKERS}; merge some or split it.",
+            param="text",
+        )
+    cast: list[Who] = [*sorted(who for who in speaking if isinstance(who, int))]
+    cast += dict.fromkeys(block.who for block in blocks if isinstance(block.who, str) and block.who in speaking)
+    chosen = voices if isinstance(voices, Mapping) else _deal(voices, list(dict.fromkeys(b.who for b in blocks)), cast)
+    return Script([Speaker(shown[who], chosen.get(who) or None) for who in cast], _passages(parts, cast))
+
+
+def is_speakable(text: str) -> bool:
+    """Whether `parse_script` would find anything to say."""
+    if has_words(text[:1]) and ":" not in text and "\uff1a" not in text:
+        return True
+    return any(has_words(_PAUSE.sub("", clean(block.lines))) for block in _blocks(text, []))
+
+
+def _by_speaker(mapping: dict[str, str]) -> dict[Who, str]:
+    voices: dict[Who, str] = {}
+    for key, voice in mapping.items():
+        if not (who := who_is(key)) and who != 0:
+            raise InvalidRequest(f"{key[:50]!r} cannot be a label; use a name of 1 to 100 characters.", param="voice")
+        if voices.setdefault(who, voice) != voice:
+            raise InvalidRequest(f"voice gives the speaker {key[:50]!r} two voices; keep one.", param="voice")
+    return voices
+
+
+def _blocks(text: str, voices: list[str] | dict[Who, str]) -> list[_Block]:
+    lines = text.splitlines()
+    labels = find_labels(lines, voices)
+    if first := next(filter(None, labels), None):
+        blocks = [_Block(first.who, first.shown, [])]
+    else:
+        # With no label to go by, a mapping of names lends its first voice.
+        named = isinstance(voices, Mapping) and 1 not in voices
+        blocks = [_Block(next((who for who in voices if isinstance(who, str)), 1) if named else 1, "Speaker 1", [])]
+    for line, label in zip(lines, labels, strict=True):
+        if label:
+            blocks.append(_Block(label.who, label.shown, [line[label.end :]]))
+        else:
+            blocks[-1].lines.append(line)
+    return blocks
+
+
+def _as_typed(lines: list[str]) -> Iterator[str | float]:
+    if text := " ".join(filter(None, (line.strip() for line in lines))):
+        yield text
+
+
+def _spoken(lines: list[str]) -> Iterator[str | float]:
+    """The texts of a block's turns, and its pauses in seconds."""
+    text, start = clean(lines), 0
+    for tag in _PAUSE.finditer(text):
+        yield from _turns(text[start : tag.start()])
+        seconds = float(tag["amount"].replace(",", ".")) / (1000 if tag["ms"] else 1)
+        if not 0 <= seconds <= MAX_PAUSE_SECONDS:
+            raise InvalidRequest(
+                f"A pause lasts 0 to {MAX_PAUSE_SECONDS} s: change {tag[0][:50]!r}, or use several.", param="text"
+            )
+        yield seconds
+        start = tag.end()
+    yield from _turns(text[start:])
+
+
+def _turns(text: str) -> Iterator[str]:
+    return map(disarm, filter(has_words, split_turn(text)))
+
+
+def _deal(voices: list[str], labelled: list[Who], cast: list[Who]) -> dict[Who, str]:
+    """Give out a list of voices. A speaker whose turns are all empty still holds a place, if the list has room."""
+    if isinstance(cast[0], str):
+        return dict(zip(labelled, voices, strict=False))
+    by_number: dict[Who, str] = dict(enumerate(voices, start=0 if 0 in labelled else 1))
+    return by_number if all(who in by_number for who in cast) else dict(zip(cast, voices, strict=False))
+
+
+def _passages(parts: list[tuple[Who, str | float]], cast: list[Who]) -> list[Passage]:
+    passages: list[Passage] = []
+    turns: list[Turn] = []
+    for who, part in parts:
+        if isinstance(part, str):
+            turns.append(Turn(cast.index(who), part))
+        elif turns:
+            passages.append(Passage(turns, part))
+            turns = []
+        elif passages:
+            passages[-1] = Passage(passages[-1].turns, passages[-1].pause + part)
+        elif part:
+            passages.append(Passage([], part))
+    if sum(passage.pause for passage in passages) > MAX_SILENCE_HOURS * 3600:
+        raise InvalidRequest(f"The pauses add up to over {MAX_SILENCE_HOURS} hours; split the script.", param="text")
+    return [*passages, Passage(turns)] if turns else passages

@@ -1,0 +1,73 @@
+"""Sentences out of text that arrives in pieces."""
+
+import regex
+
+from workerpool.text.breaks import LINE_ENDS, MAX_TURN_CHARS, last_lesser_break, sentence_ends
+from workerpool.text.labels import disarm
+from workerpool.text.script import is_speakable
+
+# Only a link, or text with no spaces, gets this far without a cut.
+MAX_BUFFER_CHARS = 4000
+
+_GAP = regex.compile(r"\s|(?<=[\uff0c、])\w")
+# The start of a pause tag or a link that has not ended yet. One that is this long is ordinary text.
+_IN_A_TAG = regex.compile(
+    r"(?<=\[(?:[^\[\]]|\[[^\[\]]{0,50}\]){0,200}|\]\([^\s]{0,3999}(?<!\))(?: \"[^\"]{0,200})?|<(?i:break)[^<>]{0,50})"
+)
+
+
+class SentenceStream:
+    """Releases each sentence once it is certainly complete. Where the pieces were cut makes no difference.
+
+    Each sentence is a script of its own. What has nothing to say, such as a label or a pause tag alone on its
+    line, goes out with the next sentence.
+    """
+
+    def __init__(self) -> None:
+        self._buffer = "\n"  # A sentence that starts a line keeps the line end before it.
+        self._wordless = ""
+
+    def feed(self, piece: str) -> list[str]:
+        sentences: list[str] = []
+        taken = 0
+        while taken < len(piece):
+            seen = len(self._buffer)
+            more = piece[taken : taken + min(MAX_BUFFER_CHARS - seen, 256)]
+            self._buffer += more
+            taken += len(more)
+            while end := self._first_end(seen):
+                sentences += self._release(end)
+                seen = 0
+        return sentences
+
+    def flush(self) -> list[str]:
+        """Whatever is left, speakable or not. The stream can then be used again."""
+        sentences = self._release(len(self._buffer))
+        rest, self._wordless, self._buffer = self._wordless.strip(), "", "\n"
+        return [*sentences, rest] if rest else sentences
+
+    def _first_end(self, seen: int) -> int:
+        """Where to cut the buffer, or 0. Its first `seen` characters are known to call for no cut."""
+        text = self._buffer
+        end = next((end for end in sentence_ends(text, seen) if self._may_cut(end)), 0)
+        gaps = _GAP.finditer(text, max(seen, MAX_TURN_CHARS), end or len(text))
+        end = next((gap.start() for gap in gaps if self._may_cut(gap.start())), end)
+        return end or (last_lesser_break(text) if len(text) == MAX_BUFFER_CHARS else 0)
+
+    def _may_cut(self, at: int) -> bool:
+        return at > 0 and (self._buffer[at : at + 1] in [*LINE_ENDS] or not _IN_A_TAG.match(self._buffer, at))
+
+    def _release(self, end: int) -> list[str]:
+        text, self._buffer = self._buffer[:end], self._buffer[end:]
+        if text[:1] not in LINE_ENDS:
+            text = disarm(text, brackets=True)
+        self._wordless += text
+        if len(self._wordless) < MAX_BUFFER_CHARS and not is_speakable(text.lstrip()):
+            return []
+        sentence, self._wordless = self._wordless.strip(), ""
+        return [sentence] if sentence else []
+
+
+def split_sentences(text: str) -> list[str]:
+    stream = SentenceStream()
+    return stream.feed(text) + stream.flush()
