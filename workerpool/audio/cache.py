@@ -1,0 +1,59 @@
+"""Decoded voices, kept for as long as their files stay the same."""
+
+import hashlib
+import threading
+import time
+from collections import OrderedDict
+from pathlib import Path
+from typing import NamedTuple
+
+from workerpool.audio.samples import MAX_SAMPLE_BYTES, load_sample
+from workerpool.messages import Voice
+
+_CAPACITY = 32  # Voices, of at most 2.9 MB each.
+# File times are coarse, so a file this fresh could change again and keep them. Its content is compared instead.
+_SETTLING_SECONDS = 2
+
+
+class _Entry(NamedTuple):
+    stamp: tuple[int, ...] | None
+    content: bytes
+    voice: Voice
+
+
+class VoiceCache:
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Path, _Entry] = OrderedDict()
+        self._lock = threading.Lock()
+        # Callers who want the same new voice at once share one decoding, and hold up no hit.
+        self._loading = threading.Lock()
+
+    def get(self, file: Path, *, bundled: bool = False) -> Voice:
+        status = file.stat()
+        stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if (entry := self._recall(file)) and entry.stamp == stamp:
+            return entry.voice
+        settled = time.time() - status.st_ctime > _SETTLING_SECONDS
+        with file.open("rb") as opened:
+            data = opened.read(MAX_SAMPLE_BYTES + 1)
+        content = hashlib.sha256(data).digest()
+        with self._loading:
+            if (entry := self._recall(file)) and entry.content == content:
+                voice = entry.voice
+            else:
+                samples = load_sample(data).tobytes()
+                voice = Voice(file.stem, hashlib.sha256(samples).hexdigest(), samples, bundled)
+            self._keep(file, _Entry(stamp if settled else None, content, voice))
+        return voice
+
+    def _recall(self, file: Path) -> _Entry | None:
+        with self._lock:
+            if file in self._entries:
+                self._entries.move_to_end(file)
+            return self._entries.get(file)
+
+    def _keep(self, file: Path, entry: _Entry) -> None:
+        with self._lock:
+            self._entries[file] = entry
+            if len(self._entries) > _CAPACITY:
+                self._entries.popitem(last=False)

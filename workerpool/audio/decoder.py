@@ -1,0 +1,72 @@
+"""A program: an audio file on standard input, float32 mono on standard output.
+
+FFmpeg allocates what a header asks for, and cannot be interrupted. In a process of its own it
+can be given a memory limit, be killed, or crash, at no cost to the server.
+"""
+
+import contextlib
+import io
+import itertools
+import sys
+from collections.abc import Iterator
+
+import av
+import av.filter
+
+MEMORY_BYTES = 512 * 2**20
+# None of these follows a reference to another file: no playlist, and no concat.
+DEMUXERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,mov,matroska,asf,amr"
+# Nor is a cover picture or a video track ever decoded.
+CODECS = ("pcm_", "adpcm_", "gsm", "flac", "alac", "mp2", "mp3", "aac", "vorbis", "opus", "wma", "amr")
+
+
+def frames_in(data: bytes) -> Iterator[av.AudioFrame]:
+    options = {
+        "format_whitelist": DEMUXERS,
+        "codec_whitelist": ",".join(name for name in av.codecs_available if name.startswith(CODECS)),
+        "protocol_whitelist": "none",
+    }
+    with av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore") as container:
+        stream = container.streams.audio[0]
+        # As a player does: skip a damaged packet, and stop where a cut file ends.
+        with contextlib.suppress(av.InvalidDataError, av.EOFError):
+            for packet in container.demux(stream):
+                with contextlib.suppress(av.InvalidDataError):
+                    yield from stream.decode(packet)
+
+
+def to_mono(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[bytes]:
+    # Joined recordings change their rate or channels on the way.
+    for (source_rate, format, layout, channels), run in itertools.groupby(
+        frames, lambda frame: (frame.sample_rate, frame.format.name, frame.layout.name, frame.layout.nb_channels)
+    ):
+        graph = av.filter.Graph()
+        graph.link_nodes(
+            graph.add("abuffer", sample_rate=str(source_rate), sample_fmt=format, channel_layout=layout),
+            graph.add("aformat", "flt"),
+            graph.add("pan", "mono|c0<" + "+".join(f"c{channel}" for channel in range(channels))),
+            graph.add("aresample", f"{rate}:out_sample_fmt=flt"),
+            graph.add("abuffersink"),
+        ).configure()
+        for frame in itertools.chain(run, [None]):
+            graph.push(frame)
+            with contextlib.suppress(BlockingIOError, EOFError):
+                while isinstance(out := graph.pull(), av.AudioFrame):
+                    yield bytes(out.planes[0])[: out.samples * 4]
+
+
+def main(rate: int, seconds: int) -> None:
+    with contextlib.suppress(ImportError, ValueError):  # Not every system has such a limit.
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    room = rate * seconds * 4
+    for samples in to_mono(frames_in(sys.stdin.buffer.read()), rate):
+        room -= sys.stdout.buffer.write(samples[:room])
+        if not room:
+            break
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

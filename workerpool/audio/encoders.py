@@ -1,0 +1,150 @@
+"""The model's PCM to any format, as a stream or as a whole file."""
+
+import io
+import struct
+from typing import BinaryIO, cast
+
+import av
+
+from workerpool.audio.formats import Encoding
+from workerpool.audio.shaper import Shaper, frame_of
+from workerpool.messages import SAMPLE_BYTES
+
+_UNKNOWN_SIZE = 0xFFFFFFFF
+_DS64 = struct.Struct("<4sIQQQI")
+
+# Container, codec, and bits a second at 24 kHz.
+_CODECS = {
+    "mp3": ("mp3", "libmp3lame", 96_000),
+    "opus": ("ogg", "libopus", 48_000),
+    "aac": ("adts", "aac", 72_000),
+    "flac": ("flac", "flac", 0),
+    "mulaw": ("mulaw", "pcm_mulaw", 0),
+}
+# Muxers hold back up to a second by default. A tag before the first mp3 frame would land in the
+# middle of the audio for a client that joins one reply to the next.
+_LIVE_MUXING = {"flush_packets": "1", "page_duration": "20000", "id3v2_version": "0"}
+
+
+class FileEncoder:
+    """Writes to `file` as the audio comes. If it can seek, `close` puts the true length in the header."""
+
+    def __init__(self, encoding: Encoding, file: BinaryIO) -> None:
+        self._rate = encoding.rate
+        self._shaper = Shaper(encoding.rate, encoding.speed)
+        self._writer = {"pcm": _RawWriter, "wav": _WavWriter}.get(encoding.format, _CodecWriter)(encoding, file)
+        self._file = file
+        self._closed = False
+
+    def write(self, pcm: bytes) -> None:
+        self._writer.write(self._shaper.feed(pcm))
+
+    def close(self) -> float:
+        """Flush the last samples and return the seconds of audio written. The file stays open."""
+        if not self._closed:
+            self._closed = True
+            self._writer.write(self._shaper.finish())
+            self._writer.close()
+            self._file.flush()
+        return self._shaper.samples_out / self._rate
+
+
+class StreamEncoder:
+    """Hands over bytes as soon as the codec makes them. Any thread may call it, one at a time."""
+
+    def __init__(self, encoding: Encoding) -> None:
+        self._pipe = _Pipe()
+        self._encoder = FileEncoder(encoding, self._pipe)
+
+    def feed(self, pcm: bytes) -> bytes:
+        self._encoder.write(pcm)
+        return self._pipe.drain()
+
+    def finish(self) -> bytes:
+        self._encoder.close()
+        return self._pipe.drain()
+
+
+class _Pipe(io.BytesIO):
+    def seekable(self) -> bool:
+        return False
+
+    def drain(self) -> bytes:
+        data = self.getvalue()
+        self.seek(0)
+        self.truncate()
+        return data
+
+
+class _RawWriter:
+    def __init__(self, encoding: Encoding, file: BinaryIO) -> None:
+        self._encoding = encoding
+        self._file = file
+
+    def write(self, pcm: bytes) -> None:
+        self._file.write(pcm)
+
+    def close(self) -> None:
+        pass
+
+
+class _WavWriter(_RawWriter):
+    """The sizes say "unknown" until the end, so a stream or an interrupted file still plays."""
+
+    def __init__(self, encoding: Encoding, file: BinaryIO) -> None:
+        super().__init__(encoding, file)
+        # Only slowed audio can pass 4 GiB within a request's 12 hours. It keeps room for RF64's 64-bit sizes.
+        self._room = _DS64.pack(b"JUNK", 28, 0, 0, 0, 0) if encoding.speed < 1 and file.seekable() else b""
+        self._start = file.tell() if file.seekable() else None
+        file.write(self._header(b"RIFF", _UNKNOWN_SIZE, self._room, _UNKNOWN_SIZE))
+
+    def close(self) -> None:
+        if self._start is None:
+            return
+        end = self._file.tell()
+        riff_size = end - self._start - 8
+        data_size = riff_size - 36 - len(self._room)
+        self._file.seek(self._start)
+        if riff_size < _UNKNOWN_SIZE:
+            self._file.write(self._header(b"RIFF", riff_size, self._room, data_size))
+        elif self._room:
+            sizes = _DS64.pack(b"ds64", 28, riff_size, data_size, data_size // SAMPLE_BYTES, 0)
+            self._file.write(self._header(b"RF64", _UNKNOWN_SIZE, sizes, _UNKNOWN_SIZE))
+        self._file.seek(end)
+
+    def _header(self, magic: bytes, riff_size: int, first_chunk: bytes, data_size: int) -> bytes:
+        rate = self._encoding.rate
+        return (
+            struct.pack("<4sI4s", magic, riff_size, b"WAVE")
+            + first_chunk
+            + struct.pack("<4sIHHIIHH", b"fmt ", 16, 1, 1, rate, rate * SAMPLE_BYTES, SAMPLE_BYTES, 16)
+            + struct.pack("<4sI", b"data", data_size)
+        )
+
+
+class _CodecWriter(_RawWriter):
+    def __init__(self, encoding: Encoding, file: BinaryIO) -> None:
+        super().__init__(encoding, file)
+        container, codec, bit_rate = _CODECS[encoding.format]
+        live = not file.seekable()
+        # Without bitexact, Ogg draws a random serial number and one seed gives different files.
+        options = {"fflags": "+bitexact"} | (_LIVE_MUXING if live else {})
+        self._container = av.open(file, "w", container, container_options=options)
+        self._stream = cast(av.AudioStream, self._container.add_stream(codec, encoding.rate, layout="mono"))
+        if bit_rate:
+            self._stream.bit_rate = bit_rate * min(encoding.rate, 32_000) // 24_000
+        if codec == "flac" and live:
+            self._stream.codec_context.options = {"frame_size": str(encoding.rate // 25)}
+        self._container.start_encoding()
+        self._samples = 0
+
+    def write(self, pcm: bytes) -> None:
+        if pcm:
+            frame = frame_of(pcm, self._encoding.rate)
+            frame.pts = self._samples
+            self._samples += frame.samples
+            self._container.mux(self._stream.encode(frame))
+
+    def close(self) -> None:
+        self._container.mux(self._stream.encode(None))
+        self._container.close()
