@@ -45,6 +45,12 @@ class EngineError(TTSError):
     code = "engine_error"
 
 
+class RanAway(EngineError):
+    """A stream met the run-away guard, so what was heard may not be the whole text."""
+
+    code = "length"
+
+
 class Unavailable(TTSError):
     """The server is loading or draining, or the request lost its worker."""
 

@@ -117,6 +117,12 @@ class Accepted(Message, frozen=True):
     id: int
 
 
+class Admitted(Message, frozen=True):
+    """The job has its memory, and work on it begins."""
+
+    id: int
+
+
 class Prefilled(Message, frozen=True):
     """The job's first prompt is read. A prefill worker attaches the KV, and its part ends here."""
 
@@ -153,7 +159,7 @@ class Stats(Message, frozen=True):
     cache_misses: int = 0
 
 
-Event = Loading | Ready | CannotStart | Accepted | Prefilled | Audio | Finished | Failed | Stats
+Event = Loading | Ready | CannotStart | Accepted | Admitted | Prefilled | Audio | Finished | Failed | Stats
 
 # A worker sends a list of events for each step, and an empty one as a sign of life when idle.
 encode = msgspec.msgpack.encode

@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+import soundfile
+
+from tests.fixtures.readback.reader import voice_sample
+from tests.support import TONES, Daemon
+
+# The checkpoints are tiny, and OpenMP threads that share cores with the test itself are very slow.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_data_folder(tmp_path_factory):
+    """No test sees or changes the user's own voice library."""
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def tones(tmp_path_factory) -> Path:
+    """A voice library of a, b, c and d, which the readback checkpoint tells apart."""
+    folder = tmp_path_factory.mktemp("voices")
+    for name, hz in TONES.items():
+        soundfile.write(folder / f"{name}.wav", voice_sample(hz, seconds=1.5), 24000)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def daemon(tones):
+    """One eager server on the readback checkpoint, for every test that leaves it as it found it."""
+    with Daemon("--voices", tones, "--voice", "a", "--batch_per_worker", 16) as running:
+        yield running

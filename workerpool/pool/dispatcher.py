@@ -1,0 +1,170 @@
+"""The queue, and the life of each request in it. No threads and no clock: callers lock, and pass the time."""
+
+import bisect
+from collections.abc import Callable
+
+import msgspec
+
+from workerpool.errors import Cancelled, EngineError, InvalidRequest, QueueFull, TTSError, Unavailable
+from workerpool.messages import Accepted, Admitted, Audio, Cancel, Failed, Finished, Pause, Prefilled
+from workerpool.pool.request import Request, State
+from workerpool.pool.worker import Worker
+from workerpool.settings import Settings
+
+# Seconds of unread audio at which a stream is paused, and at which it goes on.
+PAUSE_AT, RESUME_AT = 30, 15
+
+JobEvent = Accepted | Admitted | Prefilled | Audio | Finished | Failed
+
+
+class Dispatcher:
+    def __init__(self, settings: Settings, workers: list[Worker], on_end: Callable[[Request], None]) -> None:
+        self.settings, self.workers = settings, workers
+        self.queue: list[Request] = []  # Oldest first.
+        self.total_processed = 0
+        self._on_end = on_end
+        self._last_served = -1
+
+    @property
+    def requests(self) -> list[Request]:
+        return self.queue + [request for worker in self.workers for request in worker.requests.values()]
+
+    def submit(self, takes: list[Request]) -> None:
+        """Accept all of a request's takes, or none."""
+        free = sum(worker.free_slots(live=takes[0].job.live) for worker in self.workers if worker.speaks)
+        must_wait = len(takes) - free
+        if must_wait > 0 and len(self.queue) + must_wait > self.settings.max_queue:
+            raise QueueFull(f"The queue is full, with {len(self.queue)} requests waiting. Try again shortly.")
+        self.queue += takes
+        self.dispatch()
+
+    def dispatch(self) -> None:
+        """Hand the oldest requests that fit to the workers."""
+        full: set[bool] = set()  # The kinds, live or whole, that no worker has room for.
+        for request in list(self.queue):
+            if request.job.live in full:
+                continue
+            if worker := self._choose(request):
+                self.queue.remove(request)
+                worker.requests[request.job.id] = request
+                worker.unacknowledged.add(request.job.id)
+                worker.send(request.job)
+            elif not any(worker.free_slots(live=request.job.live) for worker in self.workers):
+                full.add(request.job.live)
+
+    def handle(self, worker: Worker, event: JobEvent, now: float) -> None:
+        request = worker.requests.get(event.id)
+        if request is None:  # It was cancelled while this event was on its way.
+            return
+        match event:
+            case Accepted():
+                worker.unacknowledged.discard(event.id)
+            case Admitted():
+                request.state, request.waiting_since = State.RUNNING, None
+                request.times.admitted = request.times.admitted or now
+            case Prefilled():
+                request.times.prefilled, request.prompt_tokens = now, event.prompt_tokens
+                request.job = msgspec.structs.replace(request.job, kv=event.kv)
+                if not worker.speaks:
+                    worker.processed += 1
+                    del worker.requests[event.id]
+                    self._requeue(request, waiting_since=now)
+                    self.dispatch()
+            case Audio():
+                try:
+                    request.collect(event.pcm, now)
+                except OSError as error:
+                    self.end(request, EngineError(f"The reply could not be spooled to disk: {error.strerror}."), now)
+                    return
+                if request.paused_since is None and request.unread_seconds >= PAUSE_AT:
+                    request.paused_since = now
+                    worker.send(Pause(event.id, paused=True))
+            case Finished():
+                worker.processed += 1
+                self.total_processed += 1
+                self.end(request, event, now)
+            case Failed():
+                self.end(request, (InvalidRequest if event.callers_fault else EngineError)(event.reason), now)
+
+    def heed_reader(self, request: Request, now: float) -> None:
+        """The reader has cancelled, or has taken audio from a paused stream."""
+        if request.ended.is_set():
+            return
+        if request.cancel_wanted:
+            self.end(request, Cancelled("The request was cancelled."), now)
+        elif request.paused_since is not None and (worker := self._holder(request)):
+            request.paused_since = now if request.unread_seconds > RESUME_AT else None
+            if request.paused_since is None:
+                worker.send(Pause(request.job.id, paused=False))
+
+    def lose(self, worker: Worker, now: float) -> None:
+        """The worker is gone. Run again, once, whatever its callers have heard nothing of."""
+        lost, worker.requests = worker.requests, {}
+        for request in lost.values():
+            request.crashes += request.job.id not in worker.unacknowledged
+            if request.crashes > 1:
+                self._finish(request, EngineError("Two workers died while making this request. Try another text."), now)
+            elif request.rewind():
+                self._requeue(request, waiting_since=None)
+            else:
+                self._finish(request, Unavailable("The worker died mid-stream. Send the request again."), now)
+        worker.unacknowledged.clear()
+        self.dispatch()
+
+    def expire(self, now: float) -> None:
+        waited, unread = self.settings.queue_timeout, self.settings.reader_timeout
+        for request in self.requests:
+            if request.cancel_wanted:
+                self.heed_reader(request, now)
+            elif request.waiting_since is not None and now - request.waiting_since > waited:
+                self.end(request, Unavailable(f"No worker was free within {waited:g} s. Try again later."), now)
+            elif request.paused_since is not None and now - request.paused_since > unread:
+                self.end(request, Cancelled(f"The stream was dropped, as nobody read it for {unread:g} s."), now)
+
+    def end(self, request: Request, outcome: Finished | TTSError, now: float) -> None:
+        if worker := self._holder(request):
+            del worker.requests[request.job.id]
+            worker.unacknowledged.discard(request.job.id)
+            if not isinstance(outcome, Finished):
+                worker.send(Cancel(request.job.id))
+            self.dispatch()
+        else:
+            self.queue.remove(request)
+        self._finish(request, outcome, now)
+
+    def _finish(self, request: Request, outcome: Finished | TTSError, now: float) -> None:
+        request.end(outcome, now)
+        self._on_end(request)
+
+    def _requeue(self, request: Request, waiting_since: float | None) -> None:
+        request.state, request.waiting_since = State.QUEUED, waiting_since
+        bisect.insort(self.queue, request, key=lambda queued: queued.job.id)
+
+    def _holder(self, request: Request) -> Worker | None:
+        return next((worker for worker in self.workers if request.job.id in worker.requests), None)
+
+    def _choose(self, request: Request) -> Worker | None:
+        to_prefill = self._goes_to_prefill(request)
+        able = [
+            worker
+            for worker in self.workers
+            if worker.speaks != to_prefill
+            and worker.free_slots(live=request.job.live)
+            # Requests that were in a crash never meet again, so the one that caused it fails alone.
+            and not (request.crashes and any(other.crashes for other in worker.requests.values()))
+        ]
+        # Prefilled KV waits in this process, so prefill runs at most a batch ahead of the decode workers.
+        if not able or (to_prefill and sum(bool(r.job.kv) for r in self.queue) >= self.settings.batch_per_worker):
+            return None
+        able.sort(key=lambda worker: worker.id <= self._last_served)  # Equals take turns.
+        chosen = able[0] if self.settings.policy == "round_robin" else min(able, key=lambda w: len(w.requests))
+        if not to_prefill:
+            self._last_served = chosen.id
+        return chosen
+
+    def _goes_to_prefill(self, request: Request) -> bool:
+        return (
+            request.times.prefilled is None
+            and request.order.text_bytes >= self.settings.prefill_min_bytes
+            and any(not worker.speaks and worker.state == "ready" for worker in self.workers)
+        )

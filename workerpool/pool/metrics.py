@@ -1,0 +1,76 @@
+"""What operators see: Prometheus metrics, and one log line a request. Neither holds users' text."""
+
+import logging
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from workerpool.messages import Stats
+from workerpool.pool.dispatcher import Dispatcher
+from workerpool.pool.request import Request
+
+log = logging.getLogger("workerpool")
+
+SECONDS = (0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.133, 0.2, 0.3, 0.5, 1, 2, 5, 10, 30, 120, 600)
+ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+FACTORS = (0.02, 0.05, 0.1, 0.2, 0.5, 0.8, 1, 1.5, 2, 5, 10, 30)
+
+
+class Metrics(Collector):
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
+            return Histogram(f"workerpool_{name}", meaning, buckets=buckets, registry=registry)
+
+        self._queue_wait = histogram("queue_wait_seconds", "From arrival to the start of work")
+        self._first_audio = histogram("first_audio_seconds", "From arrival to the first audio made")
+        self._frame = histogram("frame_seconds", "One step of a batch")
+        self._batch = histogram("batch_size", "Requests in a step", ROWS)
+        self._factor = histogram("real_time_factor", "Seconds of work for a second of audio", FACTORS)
+        self._outcomes = Counter("workerpool_requests", "Requests by outcome", ["outcome"], registry=registry)
+        self._cache = Counter("workerpool_voice_cache", "Voice prefix look-ups", ["result"], registry=registry)
+
+    def stepped(self, stats: Stats) -> None:
+        if stats.rows:
+            self._frame.observe(stats.frame_seconds)
+            self._batch.observe(stats.rows)
+        self._cache.labels("hit").inc(stats.cache_hits)
+        self._cache.labels("miss").inc(stats.cache_misses)
+
+    def refused(self, code: str) -> None:
+        """Count a request that never reached the queue, by its error's code."""
+        self._outcomes.labels(code).inc()
+
+    def ended(self, request: Request) -> None:
+        times = request.times
+        self._outcomes.labels(request.state.value).inc()
+        if times.admitted is not None:
+            self._queue_wait.observe(times.admitted - times.arrived)
+        if times.first_audio is not None:
+            self._first_audio.observe(times.first_audio - times.arrived)
+        if request.finished and request.samples and request.gen_time is not None:
+            self._factor.observe(request.gen_time / request.duration)
+        log.info(
+            "request=%s outcome=%s bytes=%d seed=%d audio_s=%.2f ttfb_ms=%s gen_s=%.2f %s",
+            *(request.request_id, request.state.value, request.order.text_bytes, request.job.seed, request.duration),
+            *(request.ttfb_ms, request.gen_time or 0),
+            f"error={request.error.message!r}" if request.error else f"finish={request.finish_reason}",
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("workerpool_queue_size", "Requests that no worker holds", len(self._dispatcher.queue))
+        held = GaugeMetricFamily("workerpool_held_requests", "Requests that hold a slot", labels=["worker"])
+        used = GaugeMetricFamily("workerpool_kv_used_positions", "KV reserved by requests", labels=["worker"])
+        total = GaugeMetricFamily("workerpool_kv_total_positions", "KV that the budget allows", labels=["worker"])
+        restarts = CounterMetricFamily("workerpool_restarts", "Workers replaced", labels=["worker"])
+        for worker in self._dispatcher.workers:
+            values = len(worker.requests), worker.stats.kv_used, worker.stats.kv_total, worker.restarts
+            for family, value in zip((held, used, total, restarts), values, strict=True):
+                family.add_metric([str(worker.id)], value)
+        yield from (held, used, total, restarts)

@@ -1,0 +1,224 @@
+"""The thread-safe face of the queue: one lock and one clock around the dispatcher and the supervisor."""
+
+import itertools
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+
+from workerpool.audio import VoiceLibrary
+from workerpool.errors import InvalidRequest, SetupError, TTSError, Unavailable
+from workerpool.messages import Event, Loading, Mode, Role, Stats
+from workerpool.options import Options
+from workerpool.pool.dispatcher import Dispatcher
+from workerpool.pool.metrics import Metrics
+from workerpool.pool.order import Order
+from workerpool.pool.process import ProcessLink
+from workerpool.pool.request import Request, State
+from workerpool.pool.supervisor import Supervisor, plan_workers
+from workerpool.pool.worker import Launch, Link, Worker
+from workerpool.settings import Settings
+
+TICK_SECONDS = 0.1
+EXIT_SECONDS = 10  # How long `stop` waits for killed workers to be gone.
+
+Status = Literal["loading", "ok", "draining", "stopped"]
+
+
+class WorkerState(msgspec.Struct):
+    id: int
+    pid: int | None
+    role: Role
+    device: str
+    mode: Mode | None
+    state: Literal["starting", "ready", "stopped"]
+    active: int
+    processed: int
+    restarts: int
+    loading: str | None
+    loading_fraction: float | None
+
+
+class Health(msgspec.Struct):
+    status: Status
+    workers: int
+    total_processed: int
+    queue_size: int
+    active: int
+    worker_states: list[WorkerState]
+
+
+def new_request_id() -> str:
+    return uuid.uuid4().hex[:16]
+
+
+class Pool:
+    def __init__(self, settings: Settings, launch: Launch = ProcessLink) -> None:
+        self.settings = settings
+        self.library = VoiceLibrary(settings.voices_folder, settings.voice)
+        self._launch = launch
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._workers = plan_workers(settings)
+        self._dispatcher = Dispatcher(settings, self._workers, self._ended)
+        self._supervisor = Supervisor(self._dispatcher, self._connect)
+        self.metrics = Metrics(self._dispatcher)
+        self.observers: list[Callable[[Request], None]] = [self.metrics.ended]  # Told of each ending, under the lock.
+        self._job_ids = itertools.count()
+        self._links = 0  # Those that have not reported their exit.
+        self._draining = False
+        self._stopped = threading.Event()
+
+    def start(self) -> None:
+        """Start the workers, without waiting for them."""
+        threading.Thread(target=self._supervise, name="supervisor", daemon=True).start()
+
+    def wait_ready(self, timeout: float | None = None) -> bool:
+        """Wait until every worker is warm. Raises SetupError if they cannot start."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopped.is_set() or all(w.info for w in self._workers), timeout)
+            if self.failure:
+                raise self.failure
+            return all(worker.info for worker in self._workers)
+
+    def drain(self) -> None:
+        """Refuse new requests; accepted ones go on."""
+        self._draining = True
+
+    def stop(self) -> None:
+        """Fail whatever is left, and end the workers."""
+        with self._changed:
+            self._stopped.set()
+            for worker in self._workers:
+                self._supervisor.stop(worker)
+            for request in self._dispatcher.requests:
+                self._dispatcher.end(request, Unavailable("The server stopped. Try again."), time.monotonic())
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._links, EXIT_SECONDS)
+
+    def prepare(self, options: Options) -> Order:
+        """Parse the script and load the voices. It can take a while, so keep it off an event loop."""
+        return Order.prepare(options, self.library)
+
+    def submit(
+        self, order: Order, request_id: str | None = None, arrived: float | None = None, traceparent: str | None = None
+    ) -> list[Request]:
+        """Queue one request for each take, at once. `arrived` is the time.monotonic() at which the caller asked."""
+        request_id, now = request_id or new_request_id(), time.monotonic()
+        with self._lock:
+            if error := self._refusal(order):
+                raise error
+            jobs = [order.job(next(self._job_ids), take, self.settings) for take in range(order.options.n)]
+            takes = [Request(order, job, request_id, arrived or now, self._heed) for job in jobs]
+            for request in takes:
+                request.traceparent = traceparent
+            self._dispatcher.submit(takes)
+        return takes
+
+    @property
+    def failure(self) -> SetupError | None:
+        """Why the pool has stopped by itself, if it has."""
+        return self._supervisor.failure
+
+    @property
+    def status(self) -> Status:
+        if self._stopped.is_set():
+            return "stopped"
+        if self._draining:
+            return "draining"
+        return "ok" if self._supervisor.can_speak or self._supervisor.unloaded else "loading"
+
+    @property
+    def idle(self) -> bool:
+        with self._lock:
+            return not self._dispatcher.requests
+
+    def health(self) -> Health:
+        with self._lock:
+            states = [_state_of(worker) for worker in self._workers]
+            active = sum(state.active for state in states)
+            waiting = len(self._dispatcher.requests) - active
+            return Health(self.status, len(states), self._dispatcher.total_processed, waiting, active, states)
+
+    def _refusal(self, order: Order) -> TTSError | None:
+        if self.status in ("draining", "stopped"):
+            return Unavailable("The server is shutting down. Try again shortly.")
+        # While a lost worker is replaced, requests wait for it.
+        known = [worker.info for worker in self._workers if worker.info and worker.speaks]
+        if not known:
+            return Unavailable("The model is still loading. Try again shortly.")
+        cloned = [voice.name for voice in order.voices if not voice.bundled]
+        if cloned and known[0].bundled_voices_only:
+            return InvalidRequest(
+                f"This model cannot clone the voice {cloned[0]!r}. Choose a bundled voice, or serve VibeVoice.",
+                param="voice",
+            )
+        if order.options.max_seconds is None and all(
+            info.max_turn_frames is not None and order.longest_turn_frames > info.max_turn_frames for info in known
+        ):
+            return InvalidRequest(
+                "One turn is too long for the model's context or the worker's memory. "
+                "Split it, leave normalize on, or raise --memory_per_worker.",
+                param="text",
+            )
+        return None
+
+    def _supervise(self) -> None:
+        while not self.failure:
+            with self._lock:
+                if self._stopped.is_set():
+                    return
+                self._supervisor.tick(time.monotonic())
+            self._stopped.wait(TICK_SECONDS)
+        self.stop()
+
+    def _connect(self, worker: Worker) -> Link:
+        life = worker.life
+
+        def on_events(events: list[Event]) -> None:
+            with self._changed:
+                if worker.life == life:
+                    self._supervisor.hear(worker, events, time.monotonic())
+                    self._changed.notify_all()
+            for event in events:
+                if isinstance(event, Stats):
+                    self.metrics.stepped(event)
+
+        def on_exit(reason: str) -> None:
+            with self._changed:
+                self._links -= 1
+                if worker.life == life:
+                    self._supervisor.lose(worker, reason, time.monotonic())
+                self._changed.notify_all()
+
+        link = self._launch(worker.start, on_events, on_exit)
+        self._links += 1
+        return link
+
+    def _heed(self, request: Request) -> None:
+        with self._lock:
+            self._dispatcher.heed_reader(request, time.monotonic())
+
+    def _ended(self, request: Request) -> None:
+        for observer in self.observers:
+            observer(request)
+
+
+def _state_of(worker: Worker) -> WorkerState:
+    info, loading = worker.info, worker.loading or Loading("")
+    return WorkerState(
+        id=worker.id,
+        pid=info.pid if info and worker.state == "ready" else None,
+        role=worker.start.role,
+        device=info.device if info else worker.start.device,
+        mode=info.mode if info else None,
+        state=worker.state,
+        active=sum(request.state is State.RUNNING for request in worker.requests.values()),
+        processed=worker.processed,
+        restarts=worker.restarts,
+        loading=loading.stage or None,
+        loading_fraction=loading.fraction,
+    )

@@ -1,0 +1,229 @@
+"""One take of a request, from the queue to its single ending, and the audio that its reader has yet to take."""
+
+import asyncio
+import contextlib
+import enum
+import tempfile
+import threading
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from typing import BinaryIO, Literal
+
+from workerpool.audio import FileEncoder
+from workerpool.errors import Cancelled, RanAway, TTSError
+from workerpool.messages import SAMPLE_BYTES, SAMPLE_RATE, Finished, Job
+from workerpool.pool.order import Order
+
+SECOND = SAMPLE_RATE * SAMPLE_BYTES
+SPOOL_BYTES = 60 * SECOND  # A longer whole reply waits on disk.
+
+
+class State(enum.Enum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+@dataclass
+class Times:
+    """When each stage was reached, on the pool's monotonic clock."""
+
+    arrived: float
+    admitted: float | None = None
+    prefilled: float | None = None
+    first_audio: float | None = None
+    ended: float | None = None
+
+
+@dataclass(frozen=True)
+class Caption:
+    """Seconds in the delivered audio. Who says what is known only when the model's marks match the turns."""
+
+    start: float
+    end: float
+    speaker: str | None
+    text: str | None
+
+
+class Request:
+    """A live request is read with `for` or `async for`. A whole one is awaited with `wait`, then saved.
+
+    The reader's methods are safe from any thread. Those under "For the dispatcher" run under the pool's lock.
+    """
+
+    def __init__(
+        self, order: Order, job: Job, request_id: str, arrived: float, notify: Callable[["Request"], None]
+    ) -> None:
+        self.order, self.job, self.request_id = order, job, request_id
+        self.traceparent: str | None = None
+        self.state = State.QUEUED
+        self.times = Times(arrived)
+        self.error: TTSError | None = None
+        self.finished: Finished | None = None
+        self.ended = threading.Event()
+        self.prompt_tokens = 0
+        self.samples = 0
+        self.crashes = 0
+        self.cancel_wanted = False
+        self.waiting_since: float | None = arrived  # None while a worker is working on it.
+        self.paused_since: float | None = None
+        self._notify = notify  # Tells the pool that the reader has cancelled or caught up.
+        self._changed = threading.Condition()
+        self._wakers: set[Callable[[], None]] = set()
+        self._unread = bytearray()
+        self._heard = False
+        self._spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115 - it lives as long as the request
+        weakref.finalize(self, self._spool.close)
+
+    # For the reader
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length"]:
+        return "stop" if self.finished and self.finished.ending == "stop" else "length"
+
+    @property
+    def duration(self) -> float:
+        """Seconds of audio made so far, before `speed` applies."""
+        return self.samples / SAMPLE_RATE
+
+    @property
+    def ttfb_ms(self) -> int | None:
+        first = self.times.first_audio
+        return None if first is None else round(1000 * (first - self.times.arrived))
+
+    @property
+    def gen_time(self) -> float | None:
+        """Seconds from leaving the queue to the end."""
+        admitted, ended = self.times.admitted, self.times.ended
+        return None if admitted is None or ended is None else ended - admitted
+
+    @property
+    def captions(self) -> list[Caption]:
+        rate = SAMPLE_RATE * self.order.options.speed
+        captions = []
+        for segment in self.finished.segments if self.finished else ():
+            turn = None if segment.turn is None else self.order.turns[segment.turn]
+            speaker = self.order.script.speakers[turn.speaker].label if turn else None
+            captions.append(Caption(segment.start / rate, segment.end / rate, speaker, turn.text if turn else None))
+        return captions
+
+    def cancel(self) -> None:
+        """Free the request's place. It does nothing to a request that has ended."""
+        self.cancel_wanted = True
+        self._notify(self)
+
+    def __iter__(self) -> Iterator[bytes]:
+        """The model's PCM as it is made. A failure, or the run-away guard, is raised after the last of it."""
+        while True:
+            with self._changed:
+                self._changed.wait_for(self._readable)
+            if not (pcm := self.take()):
+                return
+            yield pcm
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while True:
+            await self._until(self._readable)
+            if not (pcm := self.take()):
+                return
+            yield pcm
+
+    def take(self) -> bytes:
+        """Up to a second of unread PCM, without waiting."""
+        with self._changed:
+            pcm = bytes(self._unread[:SECOND])
+            del self._unread[:SECOND]
+            self._heard |= bool(pcm)
+            ended = self.ended.is_set()
+        if pcm and self.paused_since is not None:
+            self._notify(self)
+        if ended and not pcm:
+            if self.error:
+                raise self.error
+            if self.finished and self.finished.ending == "guard":
+                raise RanAway("The model ran past its length limit, so the audio may be cut short. Try another seed.")
+        return pcm
+
+    async def wait(self) -> None:
+        """Return when the request is done, or raise its error."""
+        await self._until(self.ended.is_set)
+        if self.error:
+            raise self.error
+
+    def save(self, file: BinaryIO) -> float:
+        """Encode a whole request that is done, and return its seconds. It blocks, in constant memory."""
+        encoder = FileEncoder(self.order.encoding, file)
+        self._spool.seek(0)
+        while pcm := self._spool.read(10 * SECOND):
+            encoder.write(pcm)
+        return encoder.close()
+
+    def _readable(self) -> bool:
+        return bool(self._unread) or self.ended.is_set()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        loop, event = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The reader's loop has closed.
+                loop.call_soon_threadsafe(event.set)
+
+        with self._changed:
+            self._wakers.add(wake)
+        try:
+            while not condition():
+                await event.wait()
+                event.clear()
+        finally:
+            with self._changed:
+                self._wakers.discard(wake)
+
+    # For the dispatcher
+
+    @property
+    def unread_seconds(self) -> float:
+        return len(self._unread) / SECOND
+
+    def collect(self, pcm: bytes, now: float) -> None:
+        if self.times.first_audio is None:
+            self.times.first_audio = now
+        self.samples += len(pcm) // SAMPLE_BYTES
+        if self.job.live:
+            with self._changed:
+                self._unread += pcm
+                self._wake()
+        else:
+            self._spool.write(pcm)
+
+    def rewind(self) -> bool:
+        """Forget the audio so far, in order to run again. False if the reader already has some of it."""
+        with self._changed:
+            if self._heard:
+                return False
+            self._unread.clear()
+        self._spool.seek(0)
+        self._spool.truncate()
+        self.samples, self.times, self.paused_since = 0, Times(self.times.arrived), None
+        return True
+
+    def end(self, outcome: Finished | TTSError, now: float) -> None:
+        assert not self.ended.is_set(), "a request ends once"
+        with self._changed:
+            if isinstance(outcome, Finished):
+                self.state, self.finished = State.DONE, outcome
+            elif isinstance(outcome, Cancelled):
+                self.state, self.error = State.CANCELLED, outcome
+                self._unread.clear()
+            else:
+                self.state, self.error = State.FAILED, outcome
+            self.times.ended, self.paused_since = now, None
+            self.ended.set()
+            self._wake()
+
+    def _wake(self) -> None:
+        self._changed.notify_all()
+        for wake in self._wakers:
+            wake()

@@ -1,0 +1,183 @@
+"""The Python API: the same queue and workers as the daemon, without HTTP."""
+
+import asyncio
+import functools
+import io
+import os
+import threading
+import weakref
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Self
+
+from workerpool.audio import StreamEncoder
+from workerpool.errors import InvalidRequest, Unavailable
+from workerpool.options import Options
+from workerpool.pool import Pool, Request, State
+from workerpool.settings import Settings
+
+_DEFAULT = Settings()
+
+
+class TTSRequest:
+    """A request for a whole file. `result_event` is set when it ends, however it ends."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._encoding = threading.Lock()
+        self._file: tuple[bytes, float] | None = None
+        self.text = request.order.options.text
+        self.request_id = request.request_id
+        self.seed = request.job.seed
+        self.result_event = request.ended
+
+    @property
+    def audio(self) -> bytes | None:
+        """A WAV file, unless another format was asked for. None until the request is done, and if it failed."""
+        return self._encoded()[0] if self._request.state is State.DONE else None
+
+    @property
+    def audio_duration_s(self) -> float | None:
+        return self._encoded()[1] if self._request.state is State.DONE else None
+
+    @property
+    def finish_reason(self) -> str | None:
+        """`stop`, or `length` if a limit cut the audio short."""
+        return self._request.finish_reason if self._request.state is State.DONE else None
+
+    @property
+    def ttfb_ms(self) -> int | None:
+        return self._request.ttfb_ms
+
+    @property
+    def gen_time_s(self) -> float | None:
+        return self._request.gen_time
+
+    @property
+    def error(self) -> str | None:
+        return self._request.error.message if self._request.error else None
+
+    def result(self, timeout: float | None = None) -> bytes:
+        """Wait for the audio. Raises the request's error, or TimeoutError, after which the request goes on."""
+        if not self.result_event.wait(timeout):
+            raise TimeoutError(f"Request {self.request_id} is not done after {timeout:g} s.")
+        if self._request.error:
+            raise self._request.error
+        return self._encoded()[0]
+
+    def cancel(self) -> None:
+        self._request.cancel()
+
+    def _encoded(self) -> tuple[bytes, float]:
+        with self._encoding:
+            if self._file is None:
+                file = io.BytesIO()
+                seconds = self._request.save(file)
+                self._file = file.getvalue(), seconds
+            return self._file
+
+
+class TTSStream:
+    """Audio as it is made, for one `for` or `async for`. Leaving the loop early cancels the request."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._encoder = StreamEncoder(request.order.encoding)
+        self._abandon = functools.partial(_cancel_soon, request)
+        weakref.finalize(self, self._abandon).atexit = False
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            yield from filter(None, map(self._encoder.feed, self._request))
+            if tail := self._encoder.finish():
+                yield tail
+        finally:
+            self._abandon()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for pcm in self._request:
+                if chunk := await asyncio.to_thread(self._encoder.feed, pcm):
+                    yield chunk
+            if tail := await asyncio.to_thread(self._encoder.finish):
+                yield tail
+        finally:
+            self._abandon()
+
+    def cancel(self) -> None:
+        self._request.cancel()
+
+
+def _cancel_soon(request: Request) -> None:
+    """The garbage collector can call this on a thread that holds the pool's lock, so the pool's timer acts on it."""
+    request.cancel_wanted = True
+
+
+class TTSServer:
+    """Starts workers and queues requests for them. Every method is safe from any thread."""
+
+    def __init__(
+        self,
+        num_workers: int | None = _DEFAULT.workers,
+        batch_per_worker: int = _DEFAULT.batch_per_worker,
+        ddpm_steps: int = _DEFAULT.ddpm_steps,
+        cfg_scale: float = _DEFAULT.cfg_scale,
+        model_path: str | os.PathLike[str] = _DEFAULT.model,
+        voice_path: str | os.PathLike[str] | None = _DEFAULT.voice,
+        compile_model: bool = True,
+        **flags: Any,
+    ) -> None:
+        named = {
+            "workers": num_workers,
+            "batch_per_worker": batch_per_worker,
+            "ddpm_steps": ddpm_steps,
+            "cfg_scale": cfg_scale,
+            "model": os.fspath(model_path),
+            "voice": voice_path and os.fspath(voice_path),
+            "no_compile": not compile_model,
+        }
+        self._settings = Settings.checked(**named | flags)
+        self._pool: Pool | None = None
+        self._lock = threading.Lock()
+
+    def start(self) -> None:
+        """Return when every worker is warm, or raise SetupError."""
+        with self._lock:
+            if self._pool is None:
+                self._pool = Pool(self._settings)
+                self._pool.start()
+            pool = self._pool
+        try:
+            pool.wait_ready()
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        """End the workers at once. Unfinished requests end with an error."""
+        with self._lock:
+            pool, self._pool = self._pool, None
+        if pool:
+            pool.stop()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def submit(self, text: str, **options: Any) -> TTSRequest:
+        """Queue a request, with the options of POST /tts. Bad input and a full queue raise here."""
+        return TTSRequest(self._submit({**options, "text": text}, stream=False))
+
+    def stream(self, text: str, **options: Any) -> TTSStream:
+        """Like `submit`, but yields 16-bit PCM, or another `format`, as it is made."""
+        return TTSStream(self._submit({"format": "pcm", **options, "text": text}, stream=True))
+
+    def _submit(self, options: dict[str, Any], *, stream: bool) -> Request:
+        if (pool := self._pool) is None:
+            raise Unavailable("The server is not running. Call start(), or use it in a `with` block.")
+        for name, fixed in {"stream": stream, "n": 1, "response": "audio"}.items():
+            if options.setdefault(name, fixed) != fixed:
+                raise InvalidRequest(f"{name} is for HTTP. Here, call submit() or stream() for each take.", param=name)
+        return pool.submit(pool.prepare(Options.checked(options)))[0]
