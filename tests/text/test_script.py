@@ -3,9 +3,13 @@ import json
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from workerpool.errors import InvalidRequest
-from workerpool.text import parse_script
+from workerpool.messages import Passage, Turn
+from workerpool.text import is_speakable, parse_script
+from workerpool.text.breaks import MAX_TURN_CHARS
 
 CASES = json.loads((Path(__file__).parents[1] / "fixtures" / "scripts.json").read_text())
 
@@ -36,3 +40,195 @@ def test_case(case):
     assert all(wanted in prompt for wanted in case.get("has", []))
     assert not any(unwanted in prompt for unwanted in case.get("never", []))
     assert sum(passage.pause for passage in script.passages) == case.get("silence", 0)
+
+
+def spoken(text, voice="a", **options):
+    return " ".join(text for _, text in says(parse_script(text, voice, **options)))
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        *["Speaker 2:", "speaker2 :", "\t SPEAKER   2：", "**Speaker 2:**", "**Speaker 2**:", "__Speaker 2:__"],
+        *["Speaker\u00a02:", "\u200eSpeaker ２：", "- Speaker 2:", "### Speaker 2:", "Speaker #2:", "SPEAKER_02:"],
+        *["[2]", "[S2]", "[s2]:", "**[2]**", "[Speaker 2]", "[Speaker 2]:"],
+    ],
+)
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\u2028"])
+@pytest.mark.parametrize("normalize", [True, False])
+def test_label_spellings(label, line_end, normalize):
+    script = parse_script(f"Speaker 1: One.{line_end}{label} Two.", ["a", "b"], normalize=normalize)
+    assert says(script) == [("a", "One."), ("b", "Two.")]
+
+
+@pytest.mark.parametrize(
+    ("text", "voice", "speakers"),
+    [
+        ("Hello.", None, [("Speaker 1", None)]),
+        ("Hello.", ["a", "b"], [("Speaker 1", "a")]),
+        ("Hello.", {"Host": "b"}, [("Speaker 1", "b")]),
+        ("Speaker 3: x", "a", [("Speaker 3", "a")]),
+        ("Speaker 2: x\nSpeaker 1: y", "a", [("Speaker 1", "a"), ("Speaker 2", None)]),
+        ("Speaker 3: x\nSpeaker 1: y", ["a", "b", "c"], [("Speaker 1", "a"), ("Speaker 3", "c")]),
+        ("Speaker 10: x\nSpeaker 9: y", ["a", "b"], [("Speaker 9", "a"), ("Speaker 10", "b")]),
+        ("Speaker 0:\nSpeaker 1: y", ["a", "b"], [("Speaker 1", "b")]),
+        ("Title\nSpeaker 2: x", ["a", "b"], [("Speaker 2", "b")]),
+        ("Speaker 1: x\nSpeaker 2: y", {"2": "a", "speaker 1": "b"}, [("Speaker 1", "b"), ("Speaker 2", "a")]),
+        ("Host: x\nSpeaker 2: y", {"Host": "a"}, [("Speaker 2", None), ("Host", "a")]),
+        ("**HOST:** x\nhost: y", {"Host:": "a"}, [("HOST", "a")]),
+        ("Zoe\u0308: x", {"Zoë": "a"}, [("Zoe\u0308", "a")]),
+        ("主持人：你好\n嘉宾：好", ["a", "b"], [("主持人", "a"), ("嘉宾", "b")]),
+        ("राम: एक\nसीता: दो", ["a", "b"], [("राम", "a"), ("सीता", "b")]),
+        ("Dr. Lee: x\nMary-Ann O’Neil: y", ["a", "b"], [("Dr. Lee", "a"), ("Mary-Ann O’Neil", "b")]),
+        ("Host: x\nAt 9:15 then\nhttps://a.example\nGuest: y", ["a", "b"], [("Host", "a"), ("Guest", "b")]),
+        ("Host: ...\nGuest: y", ["a", "b"], [("Guest", "b")]),
+        ("Note: x\nNote: y", ["a", "b"], [("Speaker 1", "a")]),
+        ("Speaker 1: x\nHost: y\nGuest: z", ["a", "b"], [("Speaker 1", "a")]),
+    ],
+)
+def test_casting(text, voice, speakers):
+    assert [(speaker.label, speaker.voice) for speaker in parse_script(text, voice).speakers] == speakers
+
+
+@pytest.mark.parametrize(
+    ("text", "voice", "param", "message"),
+    [
+        ("", "a", "text", "nothing to say"),
+        ("😀 \u200b\u3164\n---", "a", "text", "nothing to say"),
+        ("Speaker 1:\nSpeaker 2: [pause 1s]", "a", "text", "nothing to say"),
+        ("A: a\nB: b\nC: c\nD: d\nE: e", list("abcde"), "text", "5 speakers"),
+        ("Host: x\nGuest: y", ["a", "b", "c"], "voice", "'Host'.*'Guest'"),
+        ("Host: x\nHost: x\nGuest: y\nNote: z", ["a", "b"], "voice", "'Guest'.*'Note'"),
+        ("x", {"1": "a", "Speaker 1": "b"}, "voice", "two voices"),
+        ("x", {" ": "a"}, "voice", "cannot be a label"),
+        ("x [pause 30.5s]", "a", "text", "0 to 30 s"),
+        ("x [pause -1s]", "a", "text", "0 to 30 s"),
+        pytest.param(f"x [pause {'9' * 5000}ms]", "a", "text", "0 to 30 s", id="endless pause"),
+        pytest.param("x" + "[pause 30s]" * 1441, "a", "text", "12 hours", id="too many pauses"),
+    ],
+)
+def test_refusals(text, voice, param, message):
+    with pytest.raises(InvalidRequest, match=message) as refusal:
+        parse_script(text, voice)
+    assert refusal.value.param == param
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *["2*3*4 and (a+b)**2 and x**2 + y**2 and 2**(n)", "rm *.txt *.md", "f*** it", "5* hotel, 4* food"],
+        *["snake_case_name and _private", "#1 in C# and F#", "-5 degrees", ">5 is more", "~5 or ~6", "a | b"],
+        *["1. First", "<b> and <your name>", "[2] is a note", "[laughs](quietly)", "handlers[0](event.name)"],
+        *["[pause] and [pause for effect]", "See https://a.example/x_y_z", "Acme™ © 2020, A♠ ↔ ½", "don`t"],
+        *["می\u200cخواهم", "क्\u200dष", "the speaker 3:30 slot", "Speakers: two"],
+    ],
+)
+def test_text_stays_text(text):
+    assert spoken(text) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "result"),
+    [
+        ("*a* **b** ***c*** _d_ __e__ ~~f~~ `g`", "a b c d e f g"),
+        ("**a *b* c** *a **b** c* **a *b*** ***a** b*", "a b c a b c a b a b"),
+        ("_over two\nlines_ and _max_size_", "over two lines and max_size"),
+        ("**Speaker 1: All bold.**", "All bold."),
+        ("这是**重点**内容", "这是重点内容"),
+        ("# One #\nTwo\n===\n> - three\n>\n* [x] four\n2. five\n\n    six\n***", "One Two three four 2. five six"),
+        ("| Item | Cost |\n|:--|--:|\n| Tea | 3 |", "Item, Cost Tea, 3"),
+        ("```python\nprint(1)\n```", "python print(1)"),
+        ("[a](https://x.example/A_(b)) ![b](img/c.png) [![c](d.svg)](/e) [d](#f)", "a b c d"),
+        ("Look![here](https://x.example)", "Look!here"),
+        ("请看[地图](docs/map.md)。", "请看地图."),
+        ("good👩🏽‍🚀bye 🇫🇷 ❤️ 1️⃣ 🤷‍♂️", "good bye 1"),
+        ("soft\u00adly\u200b\x00 \u202eso\u200dft\U000e0041", "softly soft"),
+        ("5 \\* 3", "5 * 3"),
+        ("他说：“好！”（１２：３０）再见。", '他说: "好!"(１２:３０)再见.'),
+    ],
+)
+def test_cleaning(text, result):
+    assert spoken(text) == result
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Speaker 1: Speaker 2: x",
+        "🎙 Speaker 2: x",
+        "a\n`Speaker 2`: x",
+        "a [pause 1s] speaker 2: x",
+        "I told Speaker 2：x",
+    ],
+)
+def test_text_never_reads_as_a_label(text):
+    assert spoken(text).lower().endswith("speaker 2, x")
+
+
+@pytest.mark.parametrize(
+    ("tag", "seconds"),
+    [
+        *[("[pause 1.5s]", 1.5), ("[PAUSE: 2 seconds]", 2), ("[pause 250ms]", 0.25), ("[pause 0,5 s]", 0.5)],
+        *[('<break time="500ms"/>', 0.5), ("<break  time=“3s” />", 3), ("**[pause 30s]** [pause 30s]", 60)],
+    ],
+)
+def test_pauses(tag, seconds):
+    assert parse_script(f"{tag}Speak{tag}up.\nSpeaker 1: Bye.\n{tag}", "a").passages == [
+        Passage([], seconds),
+        Passage([Turn(0, "Speak")], seconds),
+        Passage([Turn(0, "up."), Turn(0, "Bye.")], seconds),
+    ]
+
+
+def test_without_normalizing_turns_are_as_typed():
+    typed = "**“Wait”**  [pause 99s] 😀 " + "on and " * 200 + "on"
+    script = parse_script(f"Speaker 1: {typed}\n\n  # More\nSpeaker 2:\nSpeaker 2: ...", ["a", "b"], normalize=False)
+    assert script.passages == [Passage([Turn(0, f"{typed} # More"), Turn(1, "...")])]
+
+
+@pytest.mark.parametrize(
+    ("unit", "ending"),
+    [
+        ("Then Dr. Lee paid 3.50, and left. ", "left."),
+        ("今天下雨，记得带伞。", "伞."),
+        ('उसने कहा, "आप कैसे हैं।" ', '।"'),
+        ("over the hill, ", "hill,"),
+        ("wandering ", "wandering"),
+        ("ne\u0301\u0316", ("n", "\u0316")),
+    ],
+)
+def test_long_turns_are_cut_at_the_best_break(unit, ending):
+    turns = [text for _, text in says(parse_script(unit * 400, "a"))]
+    assert all(MAX_TURN_CHARS - 50 < len(text) <= MAX_TURN_CHARS for text in turns[:-1])
+    assert all(text.endswith(ending) for text in turns)
+    assert letters("".join(turns)) == letters(unit * 400)
+
+
+# Pieces of a text, each with what is spoken of it.
+NOISE = st.text('ab1 .,:!?*_`~#|<>-\\"“。😀\u200b\u200d\u0301é好न\t\n\r', max_size=12) | st.text(max_size=4)
+PIECES = st.lists(
+    NOISE.map(lambda text: text.replace("[", "").replace("\u3164", "")).map(lambda text: (text, text))
+    | st.sampled_from(["word " * 60, "x" * 300, "A sentence, Dr. Lee. " * 20]).map(lambda text: (text, text))
+    | st.sampled_from(
+        [
+            ("\nSpeaker 1: ", ""),
+            ("\r\n**speaker 2：**", ""),
+            (" so Speaker 2: ", "so Speaker 2"),
+            (" [pause 1s] ", ""),
+            (" [a link](https://x.example/1) ", "a link"),
+        ]
+    ),
+    max_size=20,
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=400)
+@given(PIECES, st.sampled_from([None, "a"]))
+def test_every_letter_and_digit_is_kept_in_order(pieces, voice):
+    text, expected = "".join(typed for typed, _ in pieces), letters("".join(said for _, said in pieces))
+    assert is_speakable(text) == bool(expected)
+    if expected:
+        turns = [text for _, text in says(parse_script(text, voice))]
+        assert letters("".join(turns)) == expected
+        assert all(turn.splitlines() == [turn] and len(turn) <= MAX_TURN_CHARS for turn in turns)
+        assert not any("Speaker 2:" in turn for turn in turns)

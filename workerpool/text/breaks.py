@@ -23,7 +23,7 @@ _MAYBE_LAST = (
 # text that comes later cannot change a match. The sentence ends before that character, or after it if it is a `stop`.
 _SENTENCE_END = regex.compile(
     rf"""
-      [{regex.escape(LINE_ENDS)}]
+      [{regex.escape(LINE_ENDS)}] (?<![:\uff1a][*_\s]{{0,6}}.)
     | \s (?<=[.!?؟۔։።]{_CLOSER}{{0,4}}.) (?<!(?:{_NEVER_LAST}|{_MAYBE_LAST})[*_]{{0,3}}.)
     | [^\s\p{{Ll}}\d.] (?<=\s.) (?<=(?:{_MAYBE_LAST})[*_]{{0,3}}\s{{1,4}}.) (?<!(?:{_NEVER_LAST})\s{{1,4}}.)
     | (?P<stop> {_FULL_STOP} (?<![“「『\uff08][^”」』\uff09]{{0,200}}) | [”」』\uff09] (?<={_FULL_STOP}.) )

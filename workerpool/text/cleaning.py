@@ -20,7 +20,7 @@ _INVISIBLE = regex.compile(
 )
 
 _RULE = regex.compile(r"[-*_=~`|:+\s]{3,}+")
-_LINE_MARKS = regex.compile(r"(?:>++\s++|[-*+•]\s++(?:\[[ xX]\]\s++)?){0,8}+(?P<heading>#{1,6}\s)?")
+_LINE_MARKS = regex.compile(r"(?:(?:>++|[-*+•](?:\s++\[[ xX]\](?!\S))?)(?:\s++|$)){0,8}+(?P<heading>#{1,6}\s)?")
 
 # A mark that touches one of these on its outer side is arithmetic or part of a name: 2*3*4, (a+b)**2.
 _SOLID = r"[\p{L}\p{N}--[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}]]"

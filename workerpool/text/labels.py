@@ -26,6 +26,10 @@ _HEAD = regex.compile(
 _NUMBERED = regex.compile(r"speaker[ _]?#?([0-9]{1,9})")
 _NUMBERED_KEY = regex.compile(r"(?:speaker|s)?[ _]?#?([0-9]{1,9})")
 _LIKE_A_NAME = regex.compile(r"(?=\p{L}.{0,39}$)(?:[\w.'\u2019()&·・-]++ ?){1,4}")
+# The model's prompt is made of these, and it would obey one that it met inside a turn.
+_PROMPT_COLON = regex.compile(
+    r":(?<=(?:Speaker|^(?i:speaker)) ?\d{1,9} ?:)|:$(?<=(?:Voice input|Text input|Speech output):)"
+)
 _DISARMED = str.maketrans(":\uff1a[]", ",,()")
 
 
@@ -53,11 +57,16 @@ def find_labels(lines: list[str], voices: list[str] | Mapping[Who, str]) -> list
     return [label if label and (isinstance(label.who, int) or label.who in names) else None for label in labels]
 
 
-def disarm(text: str, *, brackets: bool = False) -> str:
-    """Keep text that was no label from reading as one now that it comes first: `Speaker 2:` becomes `Speaker 2,`."""
-    while (label := _possible_label(text, ["", ""] if brackets else [])) and isinstance(label.who, int):
-        text = text[: label.end].translate(_DISARMED) + text[label.end :]
+def disarm_start(text: str) -> str:
+    """Keep text that was cut from the middle of a line from starting with a label: `[2]` becomes `(2)`."""
+    if (label := _possible_label(text, ["several", "voices"])) and isinstance(label.who, int):
+        return text[: label.end].translate(_DISARMED) + text[label.end :]
     return text
+
+
+def disarm_turn(text: str) -> str:
+    """Keep the model from reading a label inside a cleaned turn: `Speaker 2:` becomes `Speaker 2,`."""
+    return _PROMPT_COLON.sub(",", text) if ":" in text else text
 
 
 def _possible_label(line: str, voices: list[str] | Mapping[Who, str]) -> Label | None:

@@ -10,7 +10,7 @@ from workerpool.errors import InvalidRequest
 from workerpool.messages import Passage, Turn
 from workerpool.text.breaks import split_turn
 from workerpool.text.cleaning import clean, has_words
-from workerpool.text.labels import Who, disarm, find_labels, who_is
+from workerpool.text.labels import Who, disarm_turn, find_labels, who_is
 
 MAX_SPEAKERS = 4
 MAX_PAUSE_SECONDS = 30
@@ -118,7 +118,7 @@ def _spoken(lines: list[str]) -> Iterator[str | float]:
 
 
 def _turns(text: str) -> Iterator[str]:
-    return map(disarm, filter(has_words, split_turn(text)))
+    return map(disarm_turn, filter(has_words, split_turn(text)))
 
 
 def _deal(voices: list[str], labelled: list[Who], cast: list[Who]) -> dict[Who, str]:

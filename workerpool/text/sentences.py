@@ -3,7 +3,7 @@
 import regex
 
 from workerpool.text.breaks import LINE_ENDS, MAX_TURN_CHARS, last_lesser_break, sentence_ends
-from workerpool.text.labels import disarm
+from workerpool.text.labels import disarm_start
 from workerpool.text.script import is_speakable
 
 # Only a link, or text with no spaces, gets this far without a cut.
@@ -11,9 +11,7 @@ MAX_BUFFER_CHARS = 4000
 
 _GAP = regex.compile(r"\s|(?<=[\uff0c、])\w")
 # The start of a pause tag or a link that has not ended yet. One that is this long is ordinary text.
-_IN_A_TAG = regex.compile(
-    r"(?<=\[(?:[^\[\]]|\[[^\[\]]{0,50}\]){0,200}|\]\([^\s]{0,3999}(?<!\))(?: \"[^\"]{0,200})?|<(?i:break)[^<>]{0,50})"
-)
+_IN_A_TAG = regex.compile(r"(?<=\[[^\[\]]{0,200}+|\]\([^()]{0,200}+|<(?i:break)[^<>]{0,50})")
 
 
 class SentenceStream:
@@ -55,12 +53,12 @@ class SentenceStream:
         return end or (last_lesser_break(text) if len(text) == MAX_BUFFER_CHARS else 0)
 
     def _may_cut(self, at: int) -> bool:
-        return at > 0 and (self._buffer[at : at + 1] in [*LINE_ENDS] or not _IN_A_TAG.match(self._buffer, at))
+        return at > 0 and not _IN_A_TAG.match(self._buffer, at)
 
     def _release(self, end: int) -> list[str]:
         text, self._buffer = self._buffer[:end], self._buffer[end:]
         if text[:1] not in LINE_ENDS:
-            text = disarm(text, brackets=True)
+            text = disarm_start(text)
         self._wordless += text
         if len(self._wordless) < MAX_BUFFER_CHARS and not is_speakable(text.lstrip()):
             return []
