@@ -4,6 +4,7 @@ import hashlib
 import threading
 import time
 from collections import OrderedDict
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +38,7 @@ class VoiceCache:
         with file.open("rb") as opened:
             data = opened.read(MAX_SAMPLE_BYTES + 1)
         content = hashlib.sha256(data).digest()
-        with self._loading:
+        with nullcontext() if entry and entry.content == content else self._loading:
             if (entry := self._recall(file)) and entry.content == content:
                 voice = entry.voice
             else:

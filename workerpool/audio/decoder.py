@@ -28,6 +28,7 @@ def frames_in(data: bytes) -> Iterator[av.AudioFrame]:
     }
     with av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore") as container:
         stream = container.streams.audio[0]
+        stream.codec_context.thread_count = 1
         # As a player does: skip a damaged packet, and stop where a cut file ends.
         with contextlib.suppress(av.InvalidDataError, av.EOFError):
             for packet in container.demux(stream):
@@ -41,6 +42,7 @@ def to_mono(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[bytes]:
         frames, lambda frame: (frame.sample_rate, frame.format.name, frame.layout.name, frame.layout.nb_channels)
     ):
         graph = av.filter.Graph()
+        graph.threads = 1  # Their stacks count towards the memory limit.
         graph.link_nodes(
             graph.add("abuffer", sample_rate=str(source_rate), sample_fmt=format, channel_layout=layout),
             graph.add("aformat", "flt"),

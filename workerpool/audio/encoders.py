@@ -128,9 +128,10 @@ class _CodecWriter(_RawWriter):
         container, codec, bit_rate = _CODECS[encoding.format]
         live = not file.seekable()
         # Without bitexact, Ogg draws a random serial number and one seed gives different files.
-        options = {"fflags": "+bitexact"} | (_LIVE_MUXING if live else {})
+        options = {"fflags": "+bitexact", "metadata_header_padding": "0"} | (_LIVE_MUXING if live else {})
         self._container = av.open(file, "w", container, container_options=options)
         self._stream = cast(av.AudioStream, self._container.add_stream(codec, encoding.rate, layout="mono"))
+        self._stream.codec_context.thread_count = 1
         if bit_rate:
             self._stream.bit_rate = bit_rate * min(encoding.rate, 32_000) // 24_000
         if codec == "flac" and live:

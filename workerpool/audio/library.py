@@ -1,7 +1,8 @@
 """Which voice a name stands for: the user's, a bundled one, or a stand-in for one of OpenAI's."""
 
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from workerpool.audio.cache import VoiceCache
@@ -63,17 +64,8 @@ class VoiceLibrary:
     def cast(self, names: Sequence[str | None]) -> list[Voice]:
         """A voice for each speaker. Those with None get the default, then bundled voices, each used once."""
         named = {name: self.get(name) for name in names if name is not None}
-        taken = {voice.digest for voice in named.values()}
-
-        def spare() -> Voice:
-            default = self.get(self.default_name)
-            for voice in (self._bundled(name) if name else default for name in (None, *_BUNDLED)):
-                if voice.digest not in taken:
-                    taken.add(voice.digest)
-                    return voice
-            raise InvalidRequest("There are more speakers than spare voices; name a voice for each.", param="voice")
-
-        return [spare() if name is None else named[name] for name in names]
+        spares = self._spares(taken={voice.digest for voice in named.values()})
+        return [next(spares) if name is None else named[name] for name in names]
 
     def add(self, name: str, data: bytes, consent: str) -> None:
         check_entry(name, consent)
@@ -92,6 +84,13 @@ class VoiceLibrary:
 
     def _bundled(self, name: str) -> Voice:
         return self._cache.get(BUNDLED_FOLDER / f"{name}.wav", bundled=True)
+
+    def _spares(self, taken: set[str]) -> Iterator[Voice]:
+        for voice in itertools.chain([self.get(self.default_name)], map(self._bundled, _BUNDLED)):
+            if voice.digest not in taken:
+                taken.add(voice.digest)
+                yield voice
+        raise InvalidRequest("There are more speakers than spare voices; name a voice for each.", param="voice")
 
     def _load_default(self, default: str) -> str:
         file = Path(os.path.expanduser(default)).absolute()  # noqa: PTH111 (never raises)

@@ -49,13 +49,18 @@ def load_sample(data: bytes) -> Samples:
     return samples.copy()
 
 
+def _plain_pcm(data: bytes) -> bytes:
+    """The samples of a WAV that is already what the model takes, as the bundled ones are: not worth a process."""
+    head = io.BytesIO(data[:4096])
+    with contextlib.suppress(wave.Error, EOFError, RuntimeError), wave.open(head) as wav:
+        if wav.getparams()[:3] == (1, SAMPLE_BYTES, SAMPLE_RATE):
+            return data[head.tell() :][: min(wav.getnframes(), _READ_SECONDS * SAMPLE_RATE) * SAMPLE_BYTES]
+    return b""
+
+
 def _decode(data: bytes) -> Samples:
-    # A WAV that is already what the model takes, as the bundled ones are, is not worth a process.
-    with contextlib.suppress(wave.Error, EOFError, RuntimeError), wave.open(io.BytesIO(data)) as wav:
-        if wav.getparams()[:3] == (1, SAMPLE_BYTES, SAMPLE_RATE) and (
-            pcm := wav.readframes(_READ_SECONDS * SAMPLE_RATE)
-        ):
-            return np.frombuffer(pcm, np.int16, len(pcm) // SAMPLE_BYTES).astype(np.float32) / 32768
+    if pcm := _plain_pcm(data):
+        return np.frombuffer(pcm, np.int16, len(pcm) // SAMPLE_BYTES).astype(np.float32) / 32768
     command = [sys.executable, "-P", str(Path(__file__).with_name("decoder.py")), str(SAMPLE_RATE), str(_READ_SECONDS)]
     try:
         decoded = subprocess.run(command, input=data, capture_output=True, timeout=_DECODE_TIMEOUT)
@@ -89,7 +94,7 @@ def _cut(samples: Samples) -> Samples:
     if len(samples) <= _LONGEST * _STEP:
         return samples
     levels = _levels(samples[: _LONGEST * _STEP])
-    quiet = np.lib.stride_tricks.sliding_window_view(levels <= _PAUSE_LEVEL * levels.max(), _PAUSE).all(axis=1)
-    pauses = np.flatnonzero(quiet[1:] & ~quiet[:-1]) + 1
+    quiet = np.lib.stride_tricks.sliding_window_view(levels <= _PAUSE_LEVEL * levels.max(), _PAUSE).min(axis=1)
+    pauses = np.flatnonzero(quiet[1:] & ~quiet[:-1]) + 1  # Where each begins.
     end = pauses[-1] + _MARGIN if len(pauses) and pauses[-1] >= _LONGEST // 2 else _LONGEST
     return _trim(samples[: end * _STEP])

@@ -1,5 +1,6 @@
 """Changes of tempo and sample rate, on a stream of PCM."""
 
+import contextlib
 import math
 
 import av
@@ -8,7 +9,7 @@ import av.filter
 from workerpool.messages import SAMPLE_BYTES, SAMPLE_RATE
 
 _BLOCK_BYTES = 800 * SAMPLE_BYTES
-_TEMPO_PADDING = bytes(SAMPLE_RATE // 2 * SAMPLE_BYTES)
+_PADDING = bytes(SAMPLE_RATE // 4 * SAMPLE_BYTES)
 
 
 def frame_of(pcm: bytes, rate: int) -> av.AudioFrame:
@@ -47,7 +48,7 @@ class Shaper:
         # The filters drop or fade what they still hold at the end, so push it out with silence, then cut the
         # silence off again. A change of tempo moves sound by a few milliseconds, perhaps past the expected end.
         rest = self._pending[: len(self._pending) // SAMPLE_BYTES * SAMPLE_BYTES]
-        tail = _filter(self._graph, rest + _TEMPO_PADDING)
+        tail = _filter(self._graph, rest + _PADDING) + _filter(self._graph, None)
         owed = round(self._bytes_in // SAMPLE_BYTES * self._ratio) - self.samples_out
         sounding = math.ceil(len(tail.rstrip(b"\0")) / SAMPLE_BYTES) if self._stretches else 0
         tail = tail[: max(owed, sounding) * SAMPLE_BYTES]
@@ -59,6 +60,7 @@ def _graph(rate: int, speed: float) -> av.filter.Graph:
     # One atempo refuses to go under 0.5, and skips input over 2.
     tempos = [] if speed == 1 else [speed] if 0.5 <= speed <= 2 else [math.sqrt(speed)] * 2
     graph = av.filter.Graph()
+    graph.threads = 1  # Or every stream keeps an idle thread for each core.
     graph.link_nodes(
         graph.add("abuffer", f"sample_rate={SAMPLE_RATE}:sample_fmt=s16:channel_layout=mono"),
         *(graph.add("atempo", str(tempo)) for tempo in tempos),
@@ -68,12 +70,11 @@ def _graph(rate: int, speed: float) -> av.filter.Graph:
     return graph
 
 
-def _filter(graph: av.filter.Graph, pcm: bytes) -> bytes:
-    graph.push(frame_of(pcm, SAMPLE_RATE))
+def _filter(graph: av.filter.Graph, pcm: bytes | None) -> bytes:
+    """Push samples, or None for the end, and take what is ready."""
+    graph.push(None if pcm is None else frame_of(pcm, SAMPLE_RATE))
     out = bytearray()
-    try:
+    with contextlib.suppress(BlockingIOError, EOFError):
         while isinstance(frame := graph.pull(), av.AudioFrame):
             out += memoryview(frame.planes[0])[: frame.samples * SAMPLE_BYTES]
-    except BlockingIOError:
-        pass
     return bytes(out)
