@@ -1,0 +1,139 @@
+"""The measuring client: it sends streamed requests, and notes when each piece of audio came."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import aiohttp
+import msgspec
+
+from workerpool.messages import SAMPLE_BYTES, SAMPLE_RATE
+
+CONNECT_SECONDS = 30
+SILENCE_SECONDS = 900  # Longer than a server's default queue timeout, so that its own error comes first.
+
+
+class Record(msgspec.Struct):
+    """One request. Times are seconds since its rung began."""
+
+    text: str
+    sent: float
+    ended: float = 0.0
+    status: int | None = None
+    error: str | None = None
+    request_id: str | None = None
+    queue_seconds: float | None = None
+    prefill_seconds: float | None = None
+    chunks: list[tuple[float, float]] = []  # When it came, and its seconds of audio.
+
+    @property
+    def audio_seconds(self) -> float:
+        return sum(seconds for _, seconds in self.chunks)
+
+    @property
+    def ttfb(self) -> float | None:
+        return self.chunks[0][0] - self.sent if self.chunks else None
+
+
+def poisson_arrivals(rate: float, count: int, seed: int = 0) -> list[float]:
+    """When to send each request, starting at 0."""
+    draw = random.Random(seed)
+    return list(itertools.accumulate((draw.expovariate(rate) for _ in range(count - 1)), initial=0.0))
+
+
+class Client:
+    """Use it with `async with`. Each request has a connection of its own, as separate callers would."""
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self.url = url.rstrip("/")
+        self.finished = 0  # Running totals, for a display of progress.
+        self.audio_seconds = 0.0
+        self._api_key = api_key
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            headers={"Authorization": f"Bearer {self._api_key}"} if self._api_key else None,
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS),
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def get(self, path: str) -> bytes:
+        timeout = aiohttp.ClientTimeout(total=CONNECT_SECONDS)
+        async with self._session.get(self.url + path, timeout=timeout, allow_redirects=False) as response:
+            return await response.read()
+
+    async def send(
+        self,
+        texts: Sequence[str],
+        arrivals: Sequence[float] | None = None,
+        audio: Sequence[bytearray] | None = None,
+        **options: Any,
+    ) -> list[Record]:
+        """One rung: each text at its arrival time, or all at once. `audio` has a buffer for each one's PCM."""
+        began = time.perf_counter()
+        async with asyncio.TaskGroup() as group:
+            tasks = []
+            for index, text in enumerate(texts):
+                if arrivals:
+                    await asyncio.sleep(began + arrivals[index] - time.perf_counter())
+                tasks.append(group.create_task(self.speak(text, began, audio[index] if audio else None, **options)))
+        return [task.result() for task in tasks]
+
+    async def speak(
+        self, text: str, began: float | None = None, audio: bytearray | None = None, **options: Any
+    ) -> Record:
+        """One request with these /tts options, timed from the perf_counter() `began`. A failure is in the record."""
+        began = time.perf_counter() if began is None else began
+        record = Record(text, sent=time.perf_counter() - began)
+        body = {**options, "text": text, "stream": True, "format": "pcm"}
+        try:
+            async with self._session.post(self.url + "/tts", json=body, allow_redirects=False) as response:
+                record.status, record.request_id = response.status, response.headers.get("X-Request-Id")
+                if response.status == 200:
+                    await self._listen(response, record, began, audio)
+                else:
+                    record.error = f"{response.status}: {await _complaint(response)}"
+        except TimeoutError:
+            record.error = "The server stopped answering."
+        except aiohttp.ClientError as error:
+            record.error = "The stream was cut." if record.status == 200 else f"The connection failed: {error}"
+        if record.error and self._api_key:  # A proxy may quote the request, and records end up in reports.
+            record.error = record.error.replace(self._api_key, "[key]")
+        record.ended = time.perf_counter() - began
+        self.finished += 1
+        return record
+
+    async def _listen(
+        self, response: aiohttp.ClientResponse, record: Record, began: float, audio: bytearray | None
+    ) -> None:
+        record.queue_seconds = _seconds(response.headers, "X-Queue-Ms")
+        record.prefill_seconds = _seconds(response.headers, "X-Prefill-Ms")
+        async for pcm in response.content.iter_any():
+            seconds = len(pcm) / (SAMPLE_RATE * SAMPLE_BYTES)
+            record.chunks.append((time.perf_counter() - began, seconds))
+            self.audio_seconds += seconds
+            if audio is not None:
+                audio += pcm
+        if not record.chunks:
+            record.error = "The reply held no audio."
+
+
+def _seconds(headers: Mapping[str, str], name: str) -> float | None:
+    try:
+        return float(headers[name]) / 1000
+    except (KeyError, ValueError):
+        return None
+
+
+async def _complaint(response: aiohttp.ClientResponse) -> str:
+    try:
+        return str(msgspec.json.decode(await response.read())["error"]["message"])
+    except (ValueError, KeyError, TypeError):
+        return response.reason or "no reason given"
