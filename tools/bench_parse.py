@@ -70,7 +70,7 @@ def main() -> None:
         prefix, unit = TEXTS[name]
         small, large = (prefix + unit * (size // len(unit.encode())) for size in (100 * 2**10, 2**20))
         short, _ = min(measure(modes[args.mode], small) for _ in range(3))
-        long, stall = measure(modes[args.mode], large)
+        long, stall = min(measure(modes[args.mode], large) for _ in range(3))
         print(f"| {name} | {short * 1e3:.0f} | {long * 1e3:.0f} | {long / short:.1f} | {stall * 1e3:.0f} |", flush=True)
 
 

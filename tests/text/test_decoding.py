@@ -63,6 +63,10 @@ def test_code_pages(encoding, text):
     assert decode_text(text.encode(encoding)) == text
 
 
+def test_a_stray_null_is_dropped():
+    assert decode_text(RUSSIAN.encode() + b"\0") == RUSSIAN
+
+
 def test_empty_file_is_empty_text():
     assert decode_text(b"") == ""
 

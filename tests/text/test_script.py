@@ -51,7 +51,7 @@ def spoken(text, voice="a", **options):
     [
         *["Speaker 2:", "speaker2 :", "\t SPEAKER   2：", "**Speaker 2:**", "**Speaker 2**:", "__Speaker 2:__"],
         *["Speaker\u00a02:", "\u200eSpeaker ２：", "- Speaker 2:", "### Speaker 2:", "Speaker #2:", "SPEAKER_02:"],
-        *["[2]", "[S2]", "[s2]:", "**[2]**", "[Speaker 2]", "[Speaker 2]:"],
+        *["[2]", "[S2]", "[s2]:", "**[2]**", "[Speaker 2]", "[Speaker 2]:", "\x1b[1;32mSpeaker 2:"],
     ],
 )
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\u2028"])
@@ -143,6 +143,7 @@ def test_text_stays_text(text):
         ("请看[地图](docs/map.md)。", "请看地图."),
         ("good👩🏽‍🚀bye 🇫🇷 ❤️ 1️⃣ 🤷‍♂️", "good bye 1"),
         ("soft\u00adly\u200b\x00 \u202eso\u200dft\U000e0041", "softly soft"),
+        ("\x1b[31mred\x1b[0m", "red"),
         ("5 \\* 3", "5 * 3"),
         ("他说：“好！”（１２：３０）再见。", '他说: "好!"(１２:３０)再见.'),
     ],

@@ -15,7 +15,8 @@ _PICTURE = r"[\p{Extended_Pictographic}\p{Emoji_Modifier}\p{Regional_Indicator}-
 _EMOJI = regex.compile(rf"(?V1){_PICTURE}++|[↔-↙♀♂♠♣♥♦]\ufe0f|\u200d[♀♂↔↕]")
 # Between letters, a joiner or non-joiner is spelling: Persian and the Indic scripts need them.
 _INVISIBLE = regex.compile(
-    r"(?V1)[\p{Cc}\p{Default_Ignorable_Code_Point}\u20e3\ufff9-\ufffc--\s]"
+    r"(?V1)\x1b\[[0-9;]{0,40}+[mK]"  # A terminal's colour code.
+    r"|[\p{Cc}\p{Default_Ignorable_Code_Point}\u20e3\ufff9-\ufffc--\s]"
     r"(?<![\p{L}\p{M}--[\p{Latin}\p{Variation_Selector}]][\u200c\u200d])"
 )
 

@@ -35,7 +35,8 @@ def decode_text(data: bytes) -> str:
     elif marked := next((encoding for marks, encoding in _MARKED if data.startswith(marks)), None):
         text = _decoded(data, marked)
     elif _CONTROL.search(data.decode("latin-1")):
-        text = _unmarked_utf16(data)
+        stray_nulls = 0 < data.count(0) <= len(data) // 20
+        text = (_decoded(data.replace(b"\0", b""), "utf-8") if stray_nulls else None) or _unmarked_utf16(data)
     elif (text := _decoded(data, "utf-8")) is None:
         _refuse_damaged_utf8(data)
         text = _latin_code_page(data) or _any_code_page(data)

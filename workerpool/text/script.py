@@ -65,6 +65,8 @@ def parse_script(text: str, voice: str | list[str] | dict[str, str] | None, *, n
 
 def is_speakable(text: str) -> bool:
     """Whether `parse_script` would find anything to say."""
+    if not has_words(text):
+        return False
     if has_words(text[:1]) and ":" not in text and "\uff1a" not in text:
         return True
     return any(has_words(_PAUSE.sub("", clean(block.lines))) for block in _blocks(text, []))
