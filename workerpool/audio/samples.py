@@ -60,7 +60,7 @@ def _plain_pcm(data: bytes) -> bytes:
 
 def _decode(data: bytes) -> Samples:
     if pcm := _plain_pcm(data):
-        return np.frombuffer(pcm, np.int16, len(pcm) // SAMPLE_BYTES).astype(np.float32) / 32768
+        return np.frombuffer(pcm, np.int16, len(pcm) // SAMPLE_BYTES).astype(np.float32) / np.float32(32768)
     command = [sys.executable, "-P", str(Path(__file__).with_name("decoder.py")), str(SAMPLE_RATE), str(_READ_SECONDS)]
     try:
         decoded = subprocess.run(command, input=data, capture_output=True, timeout=_DECODE_TIMEOUT)
