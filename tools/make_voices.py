@@ -14,11 +14,11 @@ VOICES = Path(__file__).parents[1] / "voices"
 REPOSITORY = "rhasspy/piper-voices"
 RATE = 24_000
 PEAK = 0.7
-PAUSE_SECONDS = 0.2
-# Varied sounds, a question, and no greeting: the model tends to add music after an opening line.
+PAUSE_SECONDS = 0.3
+# Varied sounds and a question, so that the sample shows more than one intonation.
 TEXT = (
-    "The morning ferry leaves the harbour just before seven. "
-    "Would you rather watch the waves, or read a good book? "
+    "Every morning a small boat crosses the lake to the village. "
+    "Do you prefer to look at the mountains, or read a good book? "
     "I usually choose a quiet chair and enjoy the view."
 )
 
@@ -29,8 +29,8 @@ def speak(model: str, shift: float) -> np.ndarray:
     config = SynthesisConfig(length_scale=voice.config.length_scale * shift, normalize_audio=False)
     rate = round(voice.config.sample_rate * shift)
     pause = np.zeros(round(PAUSE_SECONDS * rate), np.float32)
-    parts = [part for sentence in voice.synthesize(TEXT, config) for part in (sentence.audio_float_array, pause)]
-    frame = av.AudioFrame.from_ndarray(np.concatenate(parts[:-1])[None], format="flt", layout="mono")
+    parts = [part for sentence in voice.synthesize(TEXT, config) for part in (pause, sentence.audio_float_array)]
+    frame = av.AudioFrame.from_ndarray(np.concatenate(parts)[None], format="flt", layout="mono")
     frame.sample_rate = rate
     resampler = av.AudioResampler(rate=RATE)
     samples = np.concatenate([out.to_ndarray()[0] for out in resampler.resample(frame) + resampler.resample(None)])

@@ -42,7 +42,7 @@ def test_bundled_voices_need_no_folder(tmp_path):
     assert library.names() == BUNDLED == sorted(json.loads((BUNDLED_FOLDER / "voices.json").read_text()))
     for name in BUNDLED:
         samples, rate = soundfile.read(BUNDLED_FOLDER / f"{name}.wav", dtype="float32")
-        assert rate == RATE and 8 < len(samples) / RATE < 12
+        assert rate == RATE and 8 < len(samples) / RATE < 13
         assert library.get(name).samples == samples.tobytes()
         assert library.get(name).bundled and library.is_bundled(name)
     assert contents(tmp_path) == []
