@@ -13,6 +13,7 @@ _POLICY = (
     "script-src 'self'",
     "style-src 'self'",
     "img-src 'self'",
+    "media-src blob:",  # A voice sample, heard before it is sent.
     "connect-src 'self'",
     "base-uri 'none'",
     "form-action 'none'",

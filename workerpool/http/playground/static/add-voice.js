@@ -1,0 +1,100 @@
+// The dialog that adds a voice, from a file or the microphone.
+
+import * as api from "./api.js";
+import { $, setText } from "./dom.js";
+import { record } from "./recorder.js";
+
+export class AddVoice {
+  #sample = null;
+  #recording = null;
+  #isTaken;
+  #onAdded;
+
+  constructor({ isTaken, onOpen, onAdded }) {
+    this.#isTaken = isTaken;
+    this.#onAdded = onAdded;
+    $("open-add-voice").addEventListener("click", () => {
+      onOpen();
+      $("voice-dialog").showModal();
+    });
+    $("cancel-voice").addEventListener("click", () => $("voice-dialog").close());
+    $("voice-dialog").addEventListener("close", () => this.#clear());
+    $("choose-file").addEventListener("click", () => $("sample-file").click());
+    $("sample-file").addEventListener("change", () => this.#useFile($("sample-file").files[0]));
+    $("record").addEventListener("click", () => (this.#recording ? this.#recording.abort() : this.#record()));
+    $("voice-name").addEventListener("input", () => this.#showAction());
+    $("voice-form").addEventListener("submit", (event) => {
+      event.preventDefault();
+      this.#send();
+    });
+  }
+
+  get #name() {
+    return $("voice-name").value.trim();
+  }
+
+  #showAction() {
+    setText($("add-voice"), this.#isTaken(this.#name) ? "Replace voice" : "Add voice");
+  }
+
+  #useFile(file) {
+    if (!file) return;
+    this.#use(file, file.name);
+    $("voice-name").value ||= file.name.replace(/\.[^.]*$/, "").slice(0, $("voice-name").maxLength);
+    this.#showAction();
+  }
+
+  #use(sample, label) {
+    const player = $("sample-player");
+    this.#sample = sample;
+    setText($("sample-name"), label);
+    setText($("voice-error"), "");
+    player.pause();
+    URL.revokeObjectURL(player.src);
+    player.hidden = !sample;
+    if (sample) player.src = URL.createObjectURL(sample);
+  }
+
+  async #record() {
+    this.#recording = new AbortController();
+    this.#use(null, "Waiting for the microphone");
+    this.#showRecording(true);
+    try {
+      const sample = await record(this.#recording.signal, (second) => setText($("sample-name"), `Recording: ${second} s`));
+      this.#use(sample, "Your recording");
+      if (!$("voice-dialog").open) this.#clear();
+    } catch (error) {
+      this.#use(null, "No sample yet");
+      setText($("voice-error"), error.message);
+    }
+    this.#recording = null;
+    this.#showRecording(false);
+  }
+
+  #showRecording(on) {
+    setText($("record"), on ? "Stop recording" : "Record");
+    $("record").classList.toggle("recording", on);
+    $("choose-file").disabled = $("add-voice").disabled = on;
+  }
+
+  async #send() {
+    const name = this.#name;
+    $("add-voice").disabled = true;
+    try {
+      if (!this.#sample) throw new Error("Choose a file or record a sample first.");
+      await api.addVoice(name, this.#sample, $("consent-statement").textContent);
+      await this.#onAdded(name);
+      $("voice-dialog").close();
+    } catch (error) {
+      setText($("voice-error"), error.message);
+    }
+    $("add-voice").disabled = false;
+  }
+
+  #clear() {
+    this.#recording?.abort();
+    $("voice-form").reset();
+    this.#use(null, "No sample yet");
+    this.#showAction();
+  }
+}
