@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import msgspec
 import platformdirs
@@ -13,14 +13,30 @@ from workerpool.errors import SetupError
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([KMGT])(i?)B", re.IGNORECASE)
 _DEVICE = re.compile(r"cpu|mps|cuda(:\d+)?")
 
+S = TypeVar("S", bound=msgspec.Struct)
+
+MAX_STEPS = 50
+
 Count = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 CfgScale = Annotated[float, Meta(ge=0, le=10)]
-Steps = Annotated[int, Meta(ge=1, le=50)]
+Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
 
 
 def doc(text: str) -> Meta:
     return Meta(description=text)
+
+
+def convert_flags(values: dict[str, Any], struct: type[S]) -> S:
+    """Build a struct of settings from text or plain values, naming the flag that is wrong."""
+    try:
+        return msgspec.convert(values, struct, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$.")
+        name = re.split(r"\W", path)[0]
+        raise SetupError(f"--{name}: {problem}" if name else problem, param=name or None) from None
+    except UnicodeEncodeError:
+        raise SetupError("A flag's value is not valid UTF-8") from None
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -63,11 +79,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         plain = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
         if isinstance(plain.get("memory_per_worker"), int | float):
             plain["memory_per_worker"] = str(plain["memory_per_worker"])
-        try:
-            return msgspec.convert(plain, cls, strict=False)
-        except msgspec.ValidationError as error:
-            problem, _, name = str(error).partition(" - at `$.")
-            raise SetupError(f"--{name.rstrip('`')}: {problem}" if name else problem) from None
+        return convert_flags(plain, cls)
 
     def __post_init__(self) -> None:
         if self.device != "auto" and not all(map(_DEVICE.fullmatch, self.devices)):

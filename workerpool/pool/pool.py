@@ -104,12 +104,21 @@ class Pool:
         return Order.prepare(options, self.library)
 
     def submit(
-        self, order: Order, request_id: str | None = None, arrived: float | None = None, traceparent: str | None = None
+        self,
+        order: Order,
+        request_id: str | None = None,
+        arrived: float | None = None,
+        traceparent: str | None = None,
+        *,
+        continues: bool = False,
     ) -> list[Request]:
-        """Queue one request for each take, at once. `arrived` is the time.monotonic() at which the caller asked."""
+        """Queue one request for each take, at once. `arrived` is the time.monotonic() at which the caller asked.
+
+        A request that `continues` accepted work, as a WebSocket's next sentence does, is taken during a drain too.
+        """
         request_id, now = request_id or new_request_id(), time.monotonic()
         with self._lock:
-            if error := self._refusal(order):
+            if error := self._refusal(order, continues):
                 raise error
             jobs = [order.job(next(self._job_ids), take, self.settings) for take in range(order.options.n)]
             takes = [Request(order, job, request_id, arrived or now, self._heed) for job in jobs]
@@ -143,8 +152,8 @@ class Pool:
             waiting = len(self._dispatcher.requests) - active
             return Health(self.status, len(states), self._dispatcher.total_processed, waiting, active, states)
 
-    def _refusal(self, order: Order) -> TTSError | None:
-        if self.status in ("draining", "stopped"):
+    def _refusal(self, order: Order, continues: bool) -> TTSError | None:
+        if self.status == "stopped" or (self.status == "draining" and not continues):
             return Unavailable("The server is shutting down. Try again shortly.")
         # While a lost worker is replaced, requests wait for it.
         known = [worker.info for worker in self._workers if worker.info and worker.speaks]

@@ -1,0 +1,5 @@
+import sys
+
+from workerpool.cli import main
+
+sys.exit(main())

@@ -1,0 +1,82 @@
+"""Flags and environment variables from the fields of a settings struct."""
+
+import argparse
+import os
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from workerpool.errors import SetupError
+from workerpool.settings import convert_flags
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+
+def variable_of(name: str) -> str:
+    return f"WORKERPOOL_{name.upper()}"
+
+
+def add_flags(
+    parser: argparse.ArgumentParser, struct: type[msgspec.Struct], title: str | None = None, skip: Collection[str] = ()
+) -> None:
+    """One flag a field. The parsed arguments hold only the flags that were given, still as text."""
+    group = parser.add_argument_group(title) if title else parser
+    for field in _fields(struct, skip):
+        kind = _bare(field.type)
+        how: dict[str, Any] = {"dest": field.name, "default": argparse.SUPPRESS}
+        if isinstance(kind, inspect.BoolType):
+            how["action"] = "store_true"
+        else:
+            how["action"] = "append" if isinstance(kind, inspect.CollectionType) else "store"
+            how["metavar"] = _metavar(kind)
+        group.add_argument(f"--{field.name}", help=_help(field).replace("%", "%%"), **how)
+        if "_" in field.name:
+            group.add_argument(f"--{field.name.replace('_', '-')}", help=argparse.SUPPRESS, **how)
+
+
+def settings_from(args: argparse.Namespace, struct: type[S], skip: Collection[str] = ()) -> S:
+    """A flag wins over its variable, and an empty variable is unset. Raises SetupError for a bad value."""
+    values: dict[str, Any] = {}
+    for field in _fields(struct, skip):
+        if (value := getattr(args, field.name, os.environ.get(variable_of(field.name)) or None)) is None:
+            continue
+        if isinstance(_bare(field.type), inspect.CollectionType):
+            listed = value if isinstance(value, str) else ",".join(value)
+            value = [item.strip() for item in listed.split(",") if item.strip()]
+        values[field.name] = value
+    try:
+        return convert_flags(values, struct)
+    except SetupError as error:
+        if error.param in values and not hasattr(args, error.param):
+            raise SetupError(f"{error.message} (set by {variable_of(error.param)})") from None
+        raise
+
+
+def _fields(struct: type[msgspec.Struct], skip: Collection[str]) -> list[inspect.Field]:
+    info = inspect.type_info(struct)
+    assert isinstance(info, inspect.StructType)
+    return [field for field in info.fields if field.name not in skip]
+
+
+def _bare(kind: inspect.Type) -> inspect.Type:
+    """Without its description, and without `| None`."""
+    if isinstance(kind, inspect.Metadata):
+        return _bare(kind.type)
+    if isinstance(kind, inspect.UnionType):
+        return _bare(next(option for option in kind.types if not isinstance(option, inspect.NoneType)))
+    return kind
+
+
+def _metavar(kind: inspect.Type) -> str:
+    if isinstance(kind, inspect.LiteralType):
+        return "|".join(map(str, kind.values))
+    return {inspect.IntType: "N", inspect.FloatType: "X"}.get(type(kind), "VALUE")
+
+
+def _help(field: inspect.Field) -> str:
+    schema = field.type.extra_json_schema if isinstance(field.type, inspect.Metadata) else None
+    text: str = (schema or {}).get("description", "")
+    shown = isinstance(field.default, str | int | float) and not isinstance(field.default, bool)
+    return f"{text} Default: {field.default}." if shown and "Default:" not in text else text

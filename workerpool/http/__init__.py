@@ -1,0 +1,6 @@
+"""The HTTP front: one file a protocol, over the one request path in `front`."""
+
+from workerpool.http.app import serving
+from workerpool.http.settings import HttpSettings
+
+__all__ = ["HttpSettings", "serving"]

@@ -1,0 +1,120 @@
+"""Puts the routes on a port, and takes them off it without losing work."""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from aiohttp import hdrs, web
+
+from workerpool.errors import SetupError, Unavailable
+from workerpool.http import openai, playground, status, tts, voices
+from workerpool.http.access import Access
+from workerpool.http.connection import Connection, break_off, connection_of
+from workerpool.http.errors import error_reply, explain
+from workerpool.http.front import CALL, FRONT, Call, Front
+from workerpool.http.settings import HttpSettings
+from workerpool.pool import Pool
+
+log = logging.getLogger("workerpool")
+
+BACKLOG = 2048
+LAST_WORDS_SECONDS = 1  # For telling callers that the server has stopped under them.
+
+Route = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+
+@contextlib.asynccontextmanager
+async def serving(pool: Pool, http: HttpSettings) -> AsyncIterator[str]:
+    """Open the port, start the pool, and yield the URL while the model loads.
+
+    Leaving the block drains, and then stops the pool. Leaving it by an exception skips the drain.
+    """
+    front, connections = Front(pool, http), set[Connection]()
+    runner = web.AppRunner(_application(front), handler_cancellation=True, shutdown_timeout=LAST_WORDS_SECONDS)
+    await runner.setup()
+    server = runner.server
+    assert server is not None
+    server.request_handler = functools.partial(_answer, front, server.request_handler)
+    listener = await _listen(http, lambda: Connection(server, front, connections))
+    loop, deadline = asyncio.get_running_loop(), 0.0
+    try:
+        pool.start()
+        host, port = listener.sockets[0].getsockname()[:2]
+        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        deadline = loop.time() + http.drain_timeout
+        pool.drain()
+        front.draining.set_result(None)
+        if not await _until(lambda: not front.unfinished, deadline):
+            log.warning("The drain ran out of time, with %d requests unfinished", front.unfinished)
+    finally:
+        listener.close()
+        await asyncio.to_thread(pool.stop)
+        await _until(lambda: not front.unfinished, loop.time() + LAST_WORDS_SECONDS)
+        for connection in list(connections):
+            connection.force_close()  # It still sends what it holds.
+        await _until(lambda: not connections, max(deadline, loop.time() + LAST_WORDS_SECONDS))
+        for connection in list(connections):
+            connection.reset()
+        await runner.cleanup()
+        front.close()
+
+
+def _application(front: Front) -> web.Application:
+    app = web.Application()
+    app[FRONT] = front
+    access = Access(front.http, keyless=app.add_routes([*status.probes, *playground.routes()]))
+    for protocol in tts, openai, voices, status:
+        app.add_routes(protocol.routes)
+    app.middlewares.append(access.admit)
+    app.on_response_prepare.extend([access.share, _label])
+    return app
+
+
+async def _listen(http: HttpSettings, connection: Callable[[], Connection]) -> asyncio.Server:
+    try:
+        return await asyncio.get_running_loop().create_server(connection, http.host, http.port, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        if number == errno.EADDRINUSE:
+            raise SetupError(f"Port {http.port} is in use; stop what holds it, or choose another --port") from None
+        cause = os.strerror(number) if number > 0 else "this machine has no such address"
+        raise SetupError(f"Cannot listen on {http.host!r}, port {http.port} ({cause}); check both flags") from None
+
+
+async def _answer(front: Front, route: Route, request: web.BaseRequest) -> web.StreamResponse:
+    """Around every route, and around the router itself."""
+    call = request[CALL] = Call(request.headers.get("traceparent"))
+    surplus = connection_of(request).surplus
+    try:
+        if surplus and request.path not in ("/health", "/ready"):
+            raise Unavailable(f"The server has its {front.http.max_connections} connections open. Try again shortly.")
+        reply = await route(request)
+    except ConnectionError:
+        raise asyncio.CancelledError from None  # The hang-up was noticed by a read or a write first.
+    except Exception as raised:
+        error = explain(raised, call.id)
+        front.refuse(call, error)
+        if request.writer.output_size:
+            break_off(request)
+            raise asyncio.CancelledError from None
+        reply = error_reply(error)
+        if isinstance(raised, web.HTTPMethodNotAllowed):
+            reply.headers[hdrs.ALLOW] = raised.headers[hdrs.ALLOW]
+    if surplus:
+        reply.force_close()
+    return reply
+
+
+async def _label(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers["X-Request-Id"] = request[CALL].id
+    response.headers["X-Content-Type-Options"] = "nosniff"
+
+
+async def _until(condition: Callable[[], bool], deadline: float) -> bool:
+    while not condition() and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110 - only at shutdown
+        await asyncio.sleep(0.01)
+    return condition()

@@ -1,0 +1,73 @@
+"""Whatever goes wrong, as the one JSON shape."""
+
+import logging
+import traceback
+
+import msgspec
+from aiohttp import hdrs, web
+
+from workerpool.errors import InvalidRequest, TTSError
+
+log = logging.getLogger("workerpool")
+
+
+class NotFound(InvalidRequest):
+    status = 404
+    code = "not_found"
+
+
+class WrongMethod(InvalidRequest):
+    status = 405
+    code = "method_not_allowed"
+
+
+class Problem(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class Failure(msgspec.Struct):
+    """The body of every error."""
+
+    error: Problem
+
+
+def explain(error: Exception, request_id: str) -> TTSError:
+    """The error as the caller is told it."""
+    match error:
+        case TTSError():
+            return error
+        case web.HTTPNotFound():
+            return NotFound("There is no such route. /openapi.json lists them.")
+        case web.HTTPMethodNotAllowed():
+            return WrongMethod(f"This route takes {' or '.join(sorted(error.allowed_methods))}.")
+        case web.HTTPClientError():
+            return InvalidRequest(f"The request cannot be served: {error.reason}. Check its headers.")
+    # The exception's own message may quote the user's text.
+    trace = "".join(traceback.format_tb(error.__traceback__))
+    log.error("request=%s met an unexpected %s\n%s", request_id, type(error).__name__, trace)
+    return TTSError(f"The server met a fault of its own. Its log has the details under request {request_id}.")
+
+
+def problem_of(error: TTSError) -> Problem:
+    return Problem(_unicode(error.message), error.type, error.param and _unicode(error.param), error.code)
+
+
+def json_reply(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+
+
+def error_reply(error: TTSError) -> web.Response:
+    reply = json_reply(Failure(problem_of(error)), error.status)
+    if error.status in (429, 503):
+        reply.headers[hdrs.RETRY_AFTER] = "1" if error.status == 429 else "5"
+    elif error.status == 401:
+        reply.headers[hdrs.WWW_AUTHENTICATE] = "Bearer"
+    return reply
+
+
+def _unicode(text: str) -> str:
+    """A message may quote bytes that were not UTF-8."""
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,132 @@
+"""The one path from a route's options to the queue, and the threads that keep its slow parts off the event loop."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from workerpool.audio import StreamEncoder
+from workerpool.errors import QueueFull, RanAway, TTSError
+from workerpool.http.settings import HttpSettings
+from workerpool.options import Options
+from workerpool.pool import Order, Pool, Request
+from workerpool.pool.pool import new_request_id
+
+log = logging.getLogger("workerpool")
+
+T = TypeVar("T")
+
+LONG_TEXT = 16_384  # Characters or bytes: a few milliseconds of parsing.
+
+
+@dataclass
+class Call:
+    """One HTTP request, or one sentence on a WebSocket."""
+
+    traceparent: str | None = None
+    id: str = field(default_factory=new_request_id)
+    arrived: float = field(default_factory=time.monotonic)
+    accepted: bool = False  # From then on the pool logs and counts it.
+
+
+class Lane:
+    """Threads for one kind of blocking work, so that it holds up only its own kind."""
+
+    def __init__(self, name: str, threads: int, backlog: int | None = None) -> None:
+        self._executor = ThreadPoolExecutor(threads, name)
+        self._room = None if backlog is None else asyncio.Semaphore(threads + backlog)
+        self._name = name
+
+    async def run(self, function: Callable[..., T], *args: object) -> T:
+        if self._room and self._room.locked():
+            raise QueueFull(f"Too many {self._name} are waiting to be read. Try again shortly.")
+        async with self._room or contextlib.nullcontext():
+            return await asyncio.get_running_loop().run_in_executor(self._executor, function, *args)
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False, cancel_futures=True)
+
+
+class Front:
+    def __init__(self, pool: Pool, http: HttpSettings) -> None:
+        self.pool, self.http = pool, http
+        self.draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.unfinished = 0  # Accepted work whose reply is not yet written: what a drain waits for.
+        cores = os.cpu_count() or 1
+        self.quick = Lane("requests", threads=8)
+        self.streams = Lane("streams", threads=cores)
+        self.files = Lane("files", threads=max(2, cores // 4))
+        self.uploads = Lane("uploads", threads=2, backlog=16)
+        # Parsing holds the GIL, so a second thread would only take it from the event loop.
+        self._scripts = Lane("long texts", threads=1, backlog=max(16, pool.settings.max_queue))
+
+    def close(self) -> None:
+        for lane in self.quick, self.streams, self.files, self.uploads, self._scripts:
+            lane.close()
+
+    async def parse(self, size: int, function: Callable[..., T], *args: object) -> T:
+        """Run a parser, inline if its input is small."""
+        return await self._scripts.run(function, *args) if size > LONG_TEXT else function(*args)
+
+    async def prepare(self, values: Mapping[str, Any]) -> Order:
+        size = sum(len(value) for value in values.values() if isinstance(value, str | list | dict))
+        lane = self._scripts if size > LONG_TEXT else self.quick
+        return await lane.run(lambda: self.pool.prepare(Options.checked(values)))
+
+    def submit(self, order: Order, call: Call, *, continues: bool = False) -> list[Request]:
+        takes = self.pool.submit(order, call.id, call.arrived, call.traceparent, continues=continues)
+        call.accepted = True
+        return takes
+
+    @contextlib.asynccontextmanager
+    async def speaking(self, values: Mapping[str, Any], call: Call) -> AsyncIterator[list[Request]]:
+        """Queue the takes. However the block is left, a hang-up included, none of them runs on."""
+        with self.working():
+            takes = self.submit(await self.prepare(values), call)
+            try:
+                yield takes
+            finally:
+                for take in takes:
+                    take.cancel()
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        self.unfinished += 1
+        try:
+            yield
+        finally:
+            self.unfinished -= 1
+
+    async def encoded(self, take: Request) -> AsyncIterator[bytes]:
+        """A live request in its format. The first chunk, which may be empty, comes when the first audio exists."""
+        encoding = take.order.encoding
+
+        async def run(function: Callable[..., T], *args: object) -> T:
+            return function(*args) if encoding.is_cheap else await self.streams.run(function, *args)
+
+        encoder = await run(StreamEncoder, encoding)
+        try:
+            async for pcm in take:
+                yield await run(encoder.feed, pcm)
+        except RanAway:
+            yield await run(encoder.finish)
+            raise
+        yield await run(encoder.finish)
+
+    def refuse(self, call: Call, error: TTSError) -> None:
+        """Log and count a call that never reached the queue. The message stays out: it may quote the text."""
+        if not call.accepted:
+            self.pool.metrics.refused(error.code)
+            option = f" option={error.param}" if error.param in Options.__struct_fields__ else ""
+            log.info("request=%s outcome=refused status=%d code=%s%s", call.id, error.status, error.code, option)
+
+
+FRONT = web.AppKey("front", Front)
+CALL = web.RequestKey("call", Call)

@@ -1,0 +1,103 @@
+"""OpenAI's speech API, and its list of models."""
+
+import contextlib
+import math
+from collections.abc import AsyncIterator, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from workerpool.errors import InvalidRequest, RanAway, TTSError
+from workerpool.http.errors import json_reply, problem_of
+from workerpool.http.fields import read_json
+from workerpool.http.front import CALL, FRONT
+from workerpool.http.replies import send_audio, send_stream
+from workerpool.messages import FRAME_SAMPLES
+from workerpool.options import Options
+from workerpool.pool import Request
+
+routes = web.RouteTableDef()
+
+THEIR_NAMES = {"text": "input", "format": "response_format"}
+STREAM_FORMATS = ("audio", "sse")
+
+
+def options_of(body: Mapping[str, Any], default_format: str) -> dict[str, Any]:
+    """OpenAI's fields as our options. The ones that mean nothing here are dropped."""
+    given = {name: value for name, value in body.items() if value is not None}
+    values = {"format": default_format} | {name: given[name] for name in Options.__struct_fields__ if name in given}
+    values |= {ours: given[theirs] for ours, theirs in THEIR_NAMES.items() if theirs in given}
+    if isinstance(voice := given.get("voice"), dict) and voice.keys() == {"id"}:
+        values["voice"] = voice["id"]
+    return values
+
+
+@contextlib.contextmanager
+def in_their_names() -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        if theirs := THEIR_NAMES.get(error.param or ""):
+            error.message = error.message.replace(f"value for {error.param}:", f"value for {theirs}:")
+            error.param = theirs
+        raise
+
+
+@routes.post("/v1/audio/speech")
+async def speech(request: web.Request) -> web.StreamResponse:
+    front, body = request.app[FRONT], await read_json(request)
+    if (stream_format := body.get("stream_format") or "audio") not in STREAM_FORMATS:
+        raise InvalidRequest("Bad value for stream_format: use audio or sse.", param="stream_format")
+    values = options_of(body, "mp3")
+    values["stream"] = stream_format == "sse" or values.get("response") != "json"
+    with in_their_names():
+        async with front.speaking(values, request[CALL]) as takes:
+            if stream_format == "sse":
+                events = _events(takes[0], front.encoded(takes[0]))
+                return await send_stream(request, takes[0], events, "text/event-stream")
+            return await send_audio(request, takes)
+
+
+async def _events(take: Request, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """A stream that is cut short says why, and is then aborted like any other."""
+    yield _delta(await anext(chunks))
+    try:
+        async for chunk in chunks:
+            yield _delta(chunk)
+    except TTSError as error:
+        yield _done(take) if isinstance(error, RanAway) else _event("error", error=problem_of(error))
+        raise
+    yield _done(take)
+
+
+def _delta(audio: bytes) -> bytes:
+    return _event("speech.audio.delta", audio=audio) if audio else b""
+
+
+def _done(take: Request) -> bytes:
+    prompt, frames = take.prompt_tokens, math.ceil(take.samples / FRAME_SAMPLES)
+    usage = {"input_tokens": prompt, "output_tokens": frames, "total_tokens": prompt + frames}
+    return _event("speech.audio.done", usage=usage, finish_reason=take.finish_reason)
+
+
+def _event(kind: str, **fields: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode({"type": kind, **fields})
+
+
+@routes.get("/v1/models")
+async def models(request: web.Request) -> web.Response:
+    model = {"id": _model_id(request), "object": "model", "created": 0, "owned_by": "workerpool"}
+    return json_reply({"object": "list", "data": [model]})
+
+
+@routes.get("/v1/audio/models")
+async def audio_models(request: web.Request) -> web.Response:
+    return json_reply({"models": [{"id": _model_id(request)}]})
+
+
+def _model_id(request: web.Request) -> str:
+    """A folder's place on the server is not the caller's business."""
+    model = request.app[FRONT].pool.settings.model
+    return Path(model).name if model.startswith(("/", "~", ".")) or model.count("/") > 1 else model

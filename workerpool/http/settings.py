@@ -1,0 +1,56 @@
+"""The options of the HTTP front."""
+
+import ipaddress
+import re
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from workerpool.errors import SetupError
+from workerpool.settings import Count, Seconds, doc
+
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+/?", re.IGNORECASE)
+_HOST = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+)(:\d+)?", re.IGNORECASE)
+
+
+class HttpSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    host: Annotated[str, doc("Address to listen on. Beyond loopback it needs --api_key or --allow_anonymous.")] = (
+        "127.0.0.1"
+    )
+    port: Annotated[int, Meta(ge=0, le=65535), doc("Port to listen on; 0 picks a free one.")] = 8000
+    api_key: Annotated[str | None, doc("Bearer key for all but /health, /ready and the playground's files.")] = None
+    allow_anonymous: Annotated[bool, doc("Serve other machines without a key.")] = False
+    cors_origin: Annotated[
+        tuple[str, ...], doc("Web origins that may call the server, comma-separated or repeated; `*` is any.")
+    ] = ()
+    allowed_host: Annotated[
+        tuple[str, ...], doc("Further Host names for a keyless loopback server behind a proxy.")
+    ] = ()
+    drain_timeout: Annotated[Seconds, doc("Seconds that accepted work gets to finish after SIGTERM.")] = 60
+    client_timeout: Annotated[Seconds, doc("Seconds that a client may take over a request, or stay idle.")] = 300
+    max_connections: Annotated[Count, doc("Most open connections; past it, 503.")] = 4096
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise SetupError("--api_key: use one or more printable ASCII characters, without spaces", param="api_key")
+        for origin in self.cors_origin:
+            if not _ORIGIN.fullmatch(origin):
+                problem = f"{origin!r} is not an origin such as https://app.example.com"
+                raise SetupError(f"--cors_origin: {problem}", param="cors_origin")
+        for host in self.allowed_host:
+            if not _HOST.fullmatch(host):
+                problem = f"{host!r} is not a name such as tts.example.com"
+                raise SetupError(f"--allowed_host: {problem}", param="allowed_host")
+
+
+def host_name(header: str) -> str:
+    """A Host header without its port, or nothing if it is malformed."""
+    return match[1].strip("[]").rstrip(".").lower() if (match := _HOST.fullmatch(header)) else ""
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"

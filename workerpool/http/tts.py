@@ -1,0 +1,15 @@
+"""POST /tts."""
+
+from aiohttp import web
+
+from workerpool.http.fields import read_options
+from workerpool.http.front import CALL, FRONT
+from workerpool.http.replies import send_audio
+
+routes = web.RouteTableDef()
+
+
+@routes.post("/tts")
+async def tts(request: web.Request) -> web.StreamResponse:
+    async with request.app[FRONT].speaking(await read_options(request), request[CALL]) as takes:
+        return await send_audio(request, takes)
