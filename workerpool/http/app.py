@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from aiohttp import hdrs, web
 
 from workerpool.errors import SetupError, Unavailable
-from workerpool.http import openai, playground, status, tts, voices
+from workerpool.http import openai, openapi, playground, status, tts, voices, websocket
 from workerpool.http.access import Access
 from workerpool.http.connection import Connection, break_off, connection_of
 from workerpool.http.errors import error_reply, explain
@@ -67,7 +67,7 @@ def _application(front: Front) -> web.Application:
     app = web.Application()
     app[FRONT] = front
     access = Access(front.http, keyless=app.add_routes([*status.probes, *playground.routes()]))
-    for protocol in tts, openai, voices, status:
+    for protocol in tts, openai, websocket, voices, status, openapi:
         app.add_routes(protocol.routes)
     app.middlewares.append(access.admit)
     app.on_response_prepare.extend([access.share, _label])
