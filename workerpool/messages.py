@@ -76,6 +76,7 @@ class Job(Message, frozen=True):
     steps: int
     max_samples: int | None  # The caller's own limit, which replaces the run-away guard.
     live: bool  # Somebody is listening as it is made.
+    speed: float = 1.0  # At which they play it.
     kv: bytes | None = None  # From a prefill worker: the first generation's prompt, as safetensors.
 
 

@@ -53,4 +53,5 @@ class Order:
             steps=options.ddpm_steps or defaults.ddpm_steps,
             max_samples=max_samples,
             live=options.stream,
+            speed=options.speed,
         )

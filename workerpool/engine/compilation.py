@@ -1,0 +1,83 @@
+"""torch.compile for the regions that pay: once a layer shape, for any batch size, and never while serving."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workerpool.model.codec import Block
+from workerpool.model.vibevoice import VibeVoice
+from workerpool.settings import cache_folder
+
+log = logging.getLogger("workerpool")
+
+
+class Mismatch(Exception):
+    """A fast path does not give its plain form's result."""
+
+
+def check_close(name: str, fast: Tensor | Sequence[Tensor], plain: Tensor | Sequence[Tensor], dtype: torch.dtype) -> None:
+    tolerance = 1e-3 if dtype == torch.float32 else 5e-2
+    for got, wanted in zip(*([x] if isinstance(x, Tensor) else x for x in (fast, plain)), strict=True):
+        error, size = (got.float() - wanted.float()).norm(), wanted.float().norm()
+        if not error <= tolerance * size:
+            raise Mismatch(f"{name} differs from its eager form by {error / size:.2g}")
+
+
+class Region:
+    """Stands in for a module's `forward`. The first dimension of every argument is the batch."""
+
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        self.name, self.dtype, self.checking = type(module).__name__, dtype, True
+        self.eager = module.forward
+        self.compiled = torch.compile(module.forward, fullgraph=True, dynamic=False)
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        for tensor in tensors:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        result = self.compiled(*tensors)
+        if self.checking:
+            check_close(self.name, result, self.eager(*tensors), self.dtype)
+        return result
+
+
+def compile_model(model: VibeVoice, warm_up: Callable[[], None]) -> bool:
+    """Compile during `warm_up`, comparing each region with its eager form. False if the model stays eager."""
+    _configure()
+    blocks = [layer for codec in (model.decoder, model.semantic) for layer in codec.layers if isinstance(layer, Block)]
+    modules = [*model.language.inputs, *model.language.outputs, model.head.step, *blocks]
+    regions = [Region(module, model.language.dtype) for module in modules]
+    for module, region in zip(modules, regions, strict=True):
+        module.forward = region
+    try:
+        with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # One row is no special case.
+            warm_up()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        log.warning("Running eagerly, as compilation failed (--no_compile skips it): %s", reason)
+        for module in modules:
+            del module.forward
+        return False
+    for region in regions:
+        region.checking = False
+    torch.compiler.set_stance("fail_on_recompile")
+    return True
+
+
+def _configure() -> None:
+    import torch._inductor.config
+    import torch.fx.experimental._config
+
+    torch._dynamo.config.recompile_limit = 32  # Block has a shape for each stage of two codecs.
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    torch.fx.experimental._config.use_duck_shape = False
+
+
+def use_disk_cache() -> None:
+    """Call it before anything imports Inductor, which would settle on a folder under /tmp."""
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))

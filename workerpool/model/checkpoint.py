@@ -1,0 +1,109 @@
+"""A checkpoint on disk, in Microsoft's layout or in that of transformers."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any, Protocol
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from workerpool.errors import SetupError
+from workerpool.model.config import Config
+
+OUTPUT_HEAD = "lm_head.weight"
+_RENAMES = {
+    "acoustic_tokenizer.": "audio_tower.",
+    "semantic_tokenizer.encoder.": "semantic_tokenizer_encoder.",
+    "connector.fc": "connector.linear_",
+    "connector.norm": "connector.act",
+    "acoustic_connector": "multi_modal_projector",
+    "prediction_head": "diffusion_head",
+    "t_embedder.mlp.0": "timestep_proj.fc1",
+    "t_embedder.mlp.2": "timestep_proj.fc2",
+    "final_layer.linear": "final_layer.linear_2",
+    "final_layer.adaLN_modulation.1": "final_layer.linear_1",
+    "adaLN_modulation.1": "linear",
+    "mixer.conv.conv.conv": "mixer.conv",
+    "head.conv.conv": "head.conv",
+    "model.speech_": "model.latent_",
+}
+
+
+class Checkpoint(Protocol):
+    config: Config
+    parameters: int
+    identity: str  # Changes whenever the weights may have.
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+    def unused(self) -> list[str]:
+        """The tensors that nobody took."""
+
+
+def saved_name(name: str, *, transformers_layout: bool) -> str:
+    """In the transformers layout, codec stage 0 is the stem and stage n is layer n - 1."""
+
+    def stage(match: re.Match[str]) -> str:
+        index = int(match["sampler"] or match["stage"])
+        return (f"conv_layers.{index - 1}" if index else "stem") + (".stage" if match["stage"] else "")
+
+    name = name if name == OUTPUT_HEAD else f"model.{name}"
+    if transformers_layout:
+        name = re.sub(r"(?:up|down)sample_layers\.(?P<sampler>\d+)\.0|stages\.(?P<stage>\d+)", stage, name)
+        for old, new in _RENAMES.items():
+            name = name.replace(old, new)
+    return name
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read ({error.strerror}); give --model a complete model folder") from None
+    except ValueError as error:
+        raise SetupError(f"{path} is not JSON ({error}); download it again") from None
+    if not isinstance(value, dict):
+        raise SetupError(f"{path} does not hold a JSON object; download it again")
+    return value
+
+
+def shards(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    return sorted(folder.glob("*.safetensors")) or [folder / "model.safetensors"]
+
+
+class SavedCheckpoint:
+    def __init__(self, folder: Path) -> None:
+        self.config = Config.parse(read_json(folder / "config.json"))
+        self._index: dict[str, tuple[Path, tuple[int, ...]]] = {}
+        for shard in shards(folder):
+            try:
+                with safe_open(shard, "pt") as file:
+                    self._index |= {name: (shard, tuple(file.get_slice(name).get_shape())) for name in file.keys()}  # noqa: SIM118
+            except (OSError, SafetensorError) as error:
+                raise SetupError(f"{shard} is missing or damaged ({error}); download it again") from None
+        self.parameters = sum(math.prod(shape) for _, shape in self._index.values())
+        self.identity = repr([(s.resolve(), s.stat().st_size, s.stat().st_mtime_ns) for s in shards(folder)])
+        self._unused = set(self._index) - ({OUTPUT_HEAD} if self.config.language.tied else set())
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        name = saved_name(name, transformers_layout=self.config.transformers_layout)
+        if name not in self._index:
+            raise SetupError(f"the checkpoint has no tensor {name}")
+        shard, saved_shape = self._index[name]
+        if saved_shape != shape:
+            raise SetupError(f"tensor {name} is {list(saved_shape)}, but config.json makes it {list(shape)}")
+        self._unused.discard(name)
+        # A mapping for each tensor, so that its pages leave this process as soon as it has been converted.
+        with safe_open(shard, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise SetupError(f"tensor {name} is already quantised; serve the original weights, with --quantize int8")
+        return tensor
+
+    def unused(self) -> list[str]:
+        return sorted(self._unused)

@@ -1,0 +1,60 @@
+"""The matrix product, where nearly all the time goes, in the form that suits each device. Float32 in and out."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Linear(nn.Module):
+    """torch's own product: every GPU, and the fallback on a CPU."""
+
+    def __init__(self, weight: Tensor, scale: Tensor | None, bias: Tensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight, self.scale, self.bias, self.dtype = weight, scale, bias, dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = functional.linear(x.to(self.dtype), self.weight.to(self.dtype)).float()
+        return (y if self.scale is None else y * self.scale) + self.bias
+
+
+class PanelLinear(nn.Module):
+    """Our kernel: narrow weights, float32 arithmetic, on any CPU with a compiler."""
+
+    def __init__(self, packed: Tensor, scale: Tensor | None, bias: Tensor) -> None:
+        super().__init__()
+        self.outputs = len(bias)
+        padding = (0, packed.shape[0] * packed.shape[2] - self.outputs)
+        self.packed = packed
+        self.scale = functional.pad(torch.ones_like(bias) if scale is None else scale, padding)
+        self.bias = functional.pad(bias, padding)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = torch.ops.workerpool.panel_product(x, self.packed, self.scale, self.bias)
+        return y[..., : self.outputs]
+
+
+class OneDnnLinear(nn.Module):
+    """oneDNN's prepacked product, for a CPU with bfloat16 instructions. Its operators are private to torch."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.dtype, self.bias = weight.dtype, bias
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 16)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = torch.ops.mkldnn._linear_pointwise(x.to(self.dtype).contiguous(), self.packed, None, "none", [], "")
+        return y.float() + self.bias
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether it multiplies bfloat16 natively; oneDNN also claims support where it only emulates."""
+    return torch.backends.mkldnn.is_available() and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def int8_scale(weight: Tensor) -> Tensor:
+    """One step size for each output. Activations are never quantised, so their outliers do no harm."""
+    return weight.abs().amax(1).float().clamp(min=1e-30) / 127
+
+
+def to_int8(weight: Tensor, scale: Tensor) -> Tensor:
+    return (weight / scale[:, None]).round_().to(torch.int8)

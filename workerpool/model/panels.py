@@ -1,0 +1,98 @@
+"""Builds and calls panels.cpp, the CPU product over packed weights that several processes can map."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from workerpool.settings import cache_folder
+
+log = logging.getLogger("workerpool")
+
+SOURCE = Path(__file__).with_suffix(".cpp")
+FLAGS = ("-O3", "-std=c++17", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.int8)
+# Named, not -march=native, so that machines with different processors can share a cache folder.
+_TARGETS = {"AVX512": ("-mavx512f", "-mfma"), "AVX2": ("-mavx2", "-mfma")}
+
+
+def build(*flags: str) -> ctypes.CDLL:
+    command = [*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, *flags]
+    key = hashlib.sha256(SOURCE.read_bytes() + repr((command, platform.machine())).encode()).hexdigest()[:16]
+    path = cache_folder() / f"panels-{key}.so"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            subprocess.run([*command, SOURCE, "-o", Path(scratch, path.name)], check=True, capture_output=True)
+            Path(scratch, path.name).replace(path)
+    library = ctypes.CDLL(str(path))
+    library.panel_product.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_long] * 5
+    library.panel_product.restype = None
+    return library
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return build(*_TARGETS.get(torch.backends.cpu.get_cpu_capability(), ()))
+
+
+@functools.cache
+def available() -> bool:
+    try:
+        _library()
+    except (OSError, subprocess.CalledProcessError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it needs C++17 and OpenMP"
+        log.warning("The fast CPU kernel could not be built (%s). Install g++ for several times the speed.", reason)
+    else:
+        return True
+    return False
+
+
+def layout() -> str:
+    """Differs whenever packed weights would."""
+    return str(_library()._name)
+
+
+def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int]:
+    width: int = _library().panel_width()
+    return -(-outputs // width), inputs, width
+
+
+def pack(weight: Tensor) -> Tensor:
+    """[outputs, inputs] -> [panels, inputs, width], padded with zero outputs."""
+    panels, inputs, width = packed_shape(*weight.shape)
+    if missing := panels * width - len(weight):
+        weight = functional.pad(weight, (0, 0, 0, missing))
+    if weight.dtype == torch.bfloat16:  # Columns i and i + width / 2 share a word.
+        return weight.reshape(panels, 2, width // 2, inputs).permute(0, 3, 2, 1).contiguous().flatten(2)
+    return weight.reshape(panels, width, inputs).transpose(1, 2).contiguous()
+
+
+def _product(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    panels, depth, width = packed.shape
+    assert x.dtype == torch.float32
+    assert x.shape[-1] == depth
+    x = x.contiguous()
+    y = x.new_empty((*x.shape[:-1], panels * width))
+    _library().panel_product(
+        *(x.data_ptr(), packed.data_ptr(), scale.data_ptr(), bias.data_ptr(), y.data_ptr()),
+        *(x.numel() // depth, panels * width, depth, packed.element_size(), torch.get_num_threads()),
+    )
+    return y
+
+
+# As an operator, the product can sit inside a compiled region.
+_OPERATORS = torch.library.Library("workerpool", "FRAGMENT")
+_OPERATORS.define("panel_product(Tensor x, Tensor packed, Tensor scale, Tensor bias) -> Tensor")
+_OPERATORS.impl("panel_product", _product, "CPU")
+_OPERATORS.impl("panel_product", lambda x, packed, scale, bias: x.new_empty((*x.shape[:-1], len(bias))), "Meta")

@@ -1,0 +1,76 @@
+"""From `--model` to a checkpoint and its tokenizer, downloading what is not on this machine."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from workerpool.errors import SetupError
+from workerpool.model.checkpoint import Checkpoint, SavedCheckpoint, read_json, shards
+from workerpool.model.config import Config
+from workerpool.model.random import RandomCheckpoint, random_tokenizer
+from workerpool.model.tokenizer import Tokenizer
+
+log = logging.getLogger("workerpool")
+
+DEFAULT_TOKENIZER = "Qwen/Qwen2.5-1.5B"
+TOKENIZER_FILE = "tokenizer.json"
+
+
+def open_model(model: str, on_download: Callable[[float], None] = lambda _: None) -> tuple[Checkpoint, Tokenizer]:
+    if model == "random":
+        log.warning("--model random has random weights: it makes noise until its length limit, for capacity tests")
+        return RandomCheckpoint(), random_tokenizer()
+    # The config comes first, so that a wrong name does not cost gigabytes.
+    folder = _fetch(model, ["*.json"], lambda found: [found / "config.json"], on_download)
+    Config.parse(read_json(folder / "config.json"))
+    folder = _fetch(model, ["*.json", "*.safetensors"], shards, on_download)
+    checkpoint = SavedCheckpoint(folder)
+    if not (folder / TOKENIZER_FILE).exists():
+        folder = _fetch(_tokenizer_name(folder), [TOKENIZER_FILE], lambda found: [found / TOKENIZER_FILE], on_download)
+    return checkpoint, Tokenizer.load(folder / TOKENIZER_FILE)
+
+
+def _tokenizer_name(folder: Path) -> str:
+    if (folder / "vocab.json").exists():
+        raise SetupError(f"{folder} has vocab.json but no {TOKENIZER_FILE}; save its tokenizer with use_fast=True")
+    preprocessor = folder / "preprocessor_config.json"
+    name = read_json(preprocessor).get("language_model_pretrained_name") if preprocessor.exists() else None
+    return name or DEFAULT_TOKENIZER
+
+
+def _fetch(
+    name: str, patterns: list[str], needed: Callable[[Path], list[Path]], on_download: Callable[[float], None]
+) -> Path:
+    """A folder, a complete copy in the hub's cache, or else a download."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        raise SetupError(f"--model: {name!r} is neither a folder nor a hub name such as microsoft/VibeVoice-1.5B")
+
+    from huggingface_hub import snapshot_download
+    from tqdm.auto import tqdm
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
+            super().__init__(*args, **options)
+
+        def update(self, n: float | None = 1) -> None:
+            super().update(n)
+            if not self.disable and self.unit == "B" and self.total:
+                on_download(min(1.0, self.n / self.total))
+
+    with contextlib.suppress(OSError):
+        cached = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+        if all(path.exists() for path in needed(cached)):
+            return cached
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Bar))
+    except Exception as error:  # The hub raises its HTTP library's errors too.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0][:160]
+        raise SetupError(
+            f"{name} cannot be downloaded ({cause}). Check the name, the network, the disk and HF_TOKEN, "
+            "or give --model a local folder, or try --model piper"
+        ) from None
