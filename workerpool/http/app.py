@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import hdrs, web
 
-from workerpool.errors import SetupError, Unavailable
+from workerpool.errors import InvalidRequest, SetupError, Unavailable
 from workerpool.http import openai, openapi, playground, status, tts, voices, websocket
 from workerpool.http.access import Access
 from workerpool.http.connection import Connection, break_off, connection_of
@@ -92,6 +92,8 @@ async def _answer(front: Front, route: Route, request: web.BaseRequest) -> web.S
     try:
         if surplus and request.path not in ("/health", "/ready"):
             raise Unavailable(f"The server has its {front.http.max_connections} connections open. Try again shortly.")
+        if request.headers.get(hdrs.EXPECT, "").lower() not in ("", "100-continue"):
+            raise InvalidRequest("The only Expect that is known is 100-continue. Check the request's headers.")
         reply = await route(request)
     except ConnectionError:
         raise asyncio.CancelledError from None  # The hang-up was noticed by a read or a write first.

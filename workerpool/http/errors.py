@@ -43,8 +43,6 @@ def explain(error: Exception, request_id: str) -> TTSError:
             return NotFound("There is no such route. /openapi.json lists them.")
         case web.HTTPMethodNotAllowed():
             return WrongMethod(f"This route takes {' or '.join(sorted(error.allowed_methods))}.")
-        case web.HTTPClientError():
-            return InvalidRequest(f"The request cannot be served: {error.reason}. Check its headers.")
     # The exception's own message may quote the user's text.
     trace = "".join(traceback.format_tb(error.__traceback__))
     log.error("request=%s met an unexpected %s\n%s", request_id, type(error).__name__, trace)

@@ -35,7 +35,7 @@ async def speech_stream(request: web.Request) -> web.WebSocketResponse:
         max_msg_size=MAX_BODY_BYTES,
         writer_limit=WRITE_BYTES,
     )
-    if not socket.can_prepare(request):
+    if not _is_handshake(socket, request):
         raise InvalidRequest("This route is a WebSocket. Connect with a WebSocket client, or POST /v1/audio/speech.")
     if front.draining.done():
         raise Unavailable("The server is shutting down. Try again shortly.")
@@ -44,6 +44,13 @@ async def speech_stream(request: web.Request) -> web.WebSocketResponse:
         code = await Session(front, socket, request[CALL]).run()
     await socket.close(code=code)
     return socket
+
+
+def _is_handshake(socket: web.WebSocketResponse, request: web.Request) -> bool:
+    try:
+        return bool(socket.can_prepare(request))
+    except ValueError:  # A header is not ASCII.
+        return False
 
 
 class Text:

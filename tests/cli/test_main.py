@@ -1,0 +1,88 @@
+import argparse
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from workerpool.cli import main
+from workerpool.cli.flags import add_flags, settings_from
+from workerpool.errors import SetupError
+from workerpool.http import HttpSettings
+from workerpool.settings import Settings
+
+
+def parsed(struct, *words):
+    add_flags(parser := argparse.ArgumentParser(), struct)
+    return settings_from(parser.parse_args(words), struct)
+
+
+def workerpool(*words, python=()):
+    command = [sys.executable, *python, "-m", "workerpool", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+def test_help_lists_every_flag_without_torch():
+    done = workerpool("--help", python=("-X", "importtime"))
+    assert done.returncode == 0
+    assert all(f"--{name}" in done.stdout for name in (*Settings.__struct_fields__, *HttpSettings.__struct_fields__))
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "workerpool.settings" in imported
+    assert "torch" not in imported
+
+
+def test_dashes_underscores_and_variables(monkeypatch):
+    for name, value in {"WORKERS": "3", "MAX_QUEUE": "9", "NO_COMPILE": "true", "VOICE": ""}.items():
+        monkeypatch.setenv(f"WORKERPOOL_{name}", value)
+    settings = parsed(Settings, "--batch-per-worker", "4", "--cfg_scale=2", "--max_queue", "0")
+    assert settings == Settings(workers=3, batch_per_worker=4, cfg_scale=2, max_queue=0, no_compile=True)
+
+
+def test_lists_are_repeated_or_comma_separated(monkeypatch):
+    monkeypatch.setenv("WORKERPOOL_ALLOWED_HOST", "a.example, b.example")
+    http = parsed(HttpSettings, "--cors_origin", "http://a,http://b", "--cors-origin", "http://c")
+    assert http.cors_origin == ("http://a", "http://b", "http://c")
+    assert http.allowed_host == ("a.example", "b.example")
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("WORKERPOOL_PORT", "tcp://service:80")
+    with pytest.raises(SetupError, match="WORKERPOOL_PORT"):
+        parsed(HttpSettings)
+
+
+def test_an_unknown_command(capsys):
+    assert main(["sya"]) == 2
+    assert "say" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        (["--prot", 1], "--prot"),
+        (["--workers", 0], "--workers"),
+        (["--host", "0.0.0.0"], "--api_key"),
+        (["--api_key", ""], "--api_key"),
+        (["--cors_origin", "example.com"], "https://"),
+        (["--voice", "nobody"], "hazel"),
+        (["--concurrent", 8], "--test"),
+    ],
+)
+def test_a_mistake_is_one_line(words, hint):
+    done = workerpool(*words)
+    [line] = done.stderr.splitlines()
+    assert (done.returncode, hint in line) == (2, True)
+
+
+def test_a_port_in_use_is_found_before_the_model_loads():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = workerpool("--port", taken.getsockname()[1])
+    [line] = done.stderr.splitlines()
+    assert (done.returncode, "in use" in line) == (2, True)
+
+
+def test_workers_that_cannot_start_end_the_daemon(tmp_path):
+    done = workerpool("--port", 0, "--model", tmp_path)
+    assert done.returncode == 2
+    assert done.stderr.splitlines()[-1].startswith("workerpool: A worker cannot start")
+    assert "Traceback" not in done.stderr

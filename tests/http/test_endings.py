@@ -1,0 +1,167 @@
+"""Hang-ups, stalls, failures and overload, each at a moment that the test picks."""
+
+import http.client
+import json
+import socket
+
+import pytest
+
+from tests.http.stage import FRAME, Stage, ask, problem
+from tests.support import Reply, until
+from workerpool.messages import Audio, Failed, Pause
+
+
+def reply_to(connection) -> Reply:
+    response = connection.getresponse()
+    return Reply(response.status, response.headers, response.read())
+
+
+def cut_body(connection) -> bytes:
+    response = connection.getresponse()
+    assert response.status == 200
+    with pytest.raises(http.client.IncompleteRead) as raised:
+        response.read()
+    return raised.value.partial
+
+
+@pytest.mark.parametrize("options", [{}, {"stream": True}, {"n": 2, "response": "json"}], ids=str)
+@pytest.mark.parametrize("begun", [False, True])
+def test_a_hang_up_cancels(options, begun):
+    with Stage() as stage:
+        connection = ask(stage, text="Hi.", **options)
+        jobs = [stage.job() for _ in range(options.get("n", 1))]
+        if begun:
+            stage.begin(jobs[0])
+            until(lambda: stage.health()["active"])
+        connection.close()
+        for job in jobs:
+            stage.await_cancel(job)
+
+
+def test_a_full_queue_refuses_and_a_hang_up_leaves_it():
+    with Stage(batch_per_worker=1, max_queue=1) as stage:
+        running = ask(stage, text="One.")
+        job = stage.job()
+        queued = ask(stage, text="Two.")
+        until(lambda: stage.health()["queue_size"] == 2)
+        assert problem(stage.tts("Three."), 429)["code"] == "queue_full"
+        queued.close()
+        until(lambda: stage.health()["queue_size"] == 1)
+        stage.begin(job)
+        stage.end(job)
+        assert reply_to(running).status == 200
+        metrics = stage.call("/metrics").body.decode()
+        for outcome in "queue_full", "cancelled", "done":
+            assert f'workerpool_requests_total{{outcome="{outcome}"}} 1.0' in metrics
+
+
+def test_while_loading():
+    with Stage(warm=False) as stage:
+        assert stage.health()["status"] == "loading"
+        problem(stage.call("/ready"), 503)
+        problem(stage.tts("Hi."), 503)
+
+
+@pytest.mark.parametrize("options", [{}, {"stream": True}, {"stream_format": "sse"}], ids=str)
+def test_a_failure_before_any_audio_is_a_plain_error(options):
+    with Stage() as stage:
+        connection = ask(stage, "/v1/audio/speech" if "stream_format" in options else "/tts", text="Hi.", **options)
+        stage.say(Failed(stage.job().id, "It broke."))
+        assert problem(reply_to(connection), 500)["message"] == "It broke."
+
+
+@pytest.mark.parametrize("guard", [False, True])
+def test_a_stream_that_is_cut_short_is_aborted(guard):
+    with Stage() as stage:
+        plain = ask(stage, text="Hi.", stream=True, format="pcm")
+        jobs = [stage.job()]
+        sse = ask(stage, "/v1/audio/speech", input="Hi.", stream_format="sse")
+        for job in [*jobs, stage.job()]:
+            stage.begin(job)
+            stage.end(job, "guard") if guard else stage.say(Failed(job.id, "It broke."))
+        assert cut_body(plain) == FRAME
+        last = json.loads(cut_body(sse).rpartition(b"data: ")[2])
+        assert last["finish_reason"] == "length" if guard else last["error"]["message"] == "It broke."
+
+
+def test_without_chunks_an_abort_is_a_reset():
+    with Stage() as stage, socket.create_connection(("127.0.0.1", stage.port)) as client:
+        client.sendall(b"POST /tts?text=Hi&stream=true HTTP/1.0\r\n\r\n")
+        stage.begin(job := stage.job())
+        assert client.recv(12) == b"HTTP/1.0 200"
+        stage.say(Failed(job.id, "It broke."))
+        with pytest.raises(ConnectionResetError):
+            client.makefile("rb").read()
+
+
+def test_a_whole_reply_reports_the_guard():
+    with Stage() as stage:
+        connection = ask(stage, text="Hi.")
+        stage.begin(job := stage.job())
+        stage.end(job, "guard")
+        assert reply_to(connection).headers["X-Finish-Reason"] == "length"
+
+
+def test_a_stalled_reader_pauses_its_request_and_loses_nothing():
+    with Stage() as stage:
+        connection = ask(stage, text="Hi.", stream=True, format="pcm")
+        stage.begin(job := stage.job(), frames=1500)
+        until(lambda: Pause(job.id, paused=True) in stage.commands)
+        response = connection.getresponse()
+        assert response.read(1500 * len(FRAME)) == 1500 * FRAME
+        assert Pause(job.id, paused=False) in stage.commands
+        stage.say(Audio(job.id, FRAME))
+        stage.end(job)
+        assert response.read() == FRAME
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stalled_reader_is_dropped_and_holds_up_no_drain(stream):
+    with Stage(reader_timeout=0.3, drain_timeout=1000) as stage:
+        connection = ask(stage, text="Hi.", stream=stream)
+        stage.begin(job := stage.job(), frames=1500)
+        stage.await_cancel(job) if stream else stage.end(job)
+        stage.leave.set()
+        until(lambda: not stage.thread.is_alive())
+        with pytest.raises((ConnectionResetError, http.client.IncompleteRead)):
+            reply_to(connection)
+
+
+def test_a_drain_waits_for_a_slow_reader_of_a_finished_reply():
+    with Stage() as stage:
+        connection = ask(stage, text="Hi.", format="pcm")
+        stage.begin(job := stage.job(), frames=1500)
+        stage.end(job)
+        until(lambda: stage.pool.idle)
+        stage.leave.set()
+        until(lambda: stage.call("/ready").status == 503)
+        problem(stage.tts("Late."), 503)
+        assert reply_to(connection).body == 1500 * FRAME
+        until(lambda: not stage.thread.is_alive())
+
+
+def test_work_that_outlasts_the_drain_gets_an_error():
+    with Stage(drain_timeout=0.1) as stage:
+        connection = ask(stage, text="Hi.")
+        stage.job()
+        stage.leave.set()
+        problem(reply_to(connection), 503)
+
+
+def test_connections_are_limited_and_idle_ones_closed():
+    with Stage(prompted=False, max_connections=1) as stage, socket.create_connection(("127.0.0.1", stage.port)):
+        assert "connections" in problem(stage.tts("Hi."), 503)["message"]
+        assert stage.call("/health").status == 200
+    with Stage(client_timeout=0.2) as stage:
+        for sent, answer in (b"", b""), (b"POST /tts HTTP/1.0\r\nContent-Length: 9\r\n\r\n{", b"HTTP/1.0 400"):
+            with socket.create_connection(("127.0.0.1", stage.port), timeout=60) as client:
+                client.sendall(sent)
+                assert client.recv(12) == answer
+
+
+def test_the_traceparent_reaches_the_pool():
+    parent, seen = f"00-{'a' * 32}-{'b' * 16}-01", []
+    with Stage(prompted=False) as stage:
+        stage.pool.observers.append(lambda request: seen.append(request.traceparent))
+        stage.call("/tts", {"text": "Hi."}, {"traceparent": parent})
+    assert seen == [parent]

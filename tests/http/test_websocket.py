@@ -1,0 +1,217 @@
+import asyncio
+import contextlib
+import itertools
+import json
+
+import aiohttp
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.http.sound import runs, said
+from tests.http.stage import FRAME, Stage, problem
+from tests.support import until
+from workerpool.messages import Failed
+
+DONE, CANCEL = {"type": "input.done"}, {"type": "input.cancel"}
+
+
+def config(**options):
+    return {"type": "session.config", **options}
+
+
+def text(piece):
+    return {"type": "input.text", "text": piece}
+
+
+class Client:
+    """A WebSocket client for tests that are not themselves async."""
+
+    def __init__(self, server):
+        self._run = (runner := asyncio.Runner()).run
+        self._exits = contextlib.AsyncExitStack()
+        self._runner, self._url = runner, f"{server.url}/v1/audio/speech/stream"
+
+    def __enter__(self):
+        async def connect():
+            session = await self._exits.enter_async_context(aiohttp.ClientSession())
+            return await self._exits.enter_async_context(session.ws_connect(self._url))
+
+        self.socket = self._run(connect())
+        return self
+
+    def __exit__(self, *_):
+        self._run(self._exits.aclose())
+        self._runner.close()
+
+    def send(self, *messages):
+        async def send():
+            for message in messages:
+                await self.socket.send_str(message if isinstance(message, str) else json.dumps(message))
+
+        self._run(send())
+
+    def __iter__(self):
+        """Events as dicts, audio as bytes, until the server closes."""
+        while (message := self._run(self.socket.receive(120))).type.name in ("TEXT", "BINARY"):
+            yield message.json() if message.type.name == "TEXT" else message.data
+
+    def until(self, kind):
+        seen = []
+        for item in self:
+            seen.append(item)
+            if kinds([item]) == [kind]:
+                return seen
+        raise AssertionError(f"no {kind} in {seen}")
+
+
+def kinds(items):
+    return [
+        kind for kind, _ in itertools.groupby(item["type"] if isinstance(item, dict) else "audio" for item in items)
+    ]
+
+
+def audio(items):
+    return b"".join(item for item in items if isinstance(item, bytes))
+
+
+def events(items, kind):
+    return [item for item in items if isinstance(item, dict) and item["type"] == kind]
+
+
+def converse(server, *messages):
+    with Client(server) as client:
+        client.send(*messages)
+        return list(client)
+
+
+@settings(max_examples=15, derandomize=True, deadline=None)
+@given(
+    st.lists(
+        st.sampled_from(["Dr. Lee", "3.50", "go.", "Up", "why?", "No!", "a,", "ठीक।", "é\n"]), min_size=1, max_size=8
+    ),
+    st.sets(st.integers(0, 60)),
+)
+def test_any_pieces_give_each_word_once_in_order(daemon, words, cuts):
+    whole = " ".join(words)
+    pieces = [whole[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), None])]
+    items = converse(daemon, config(), *map(text, pieces), DONE)
+    assert said(audio(items), "pcm").split() == whole.split()
+    count = items[-1]["total_sentences"]
+    assert kinds(items) == ["audio.start", "audio", "audio.done"] * count + ["session.done"]
+    assert [start["sentence_index"] for start in events(items, "audio.start")] == list(range(count))
+
+
+def test_a_sentence_is_spoken_as_soon_as_it_is_complete(daemon):
+    with Client(daemon) as client:
+        client.send(config(session={"voice": "b"}), *map(text, "Dr. Lee paid 3.50. 好。And"))
+        first, second = client.until("audio.done"), client.until("audio.done")
+        assert (runs(audio(first)), runs(audio(second))) == ([("b", "Dr. Lee paid 3.50.")], [("b", "好.")])
+        assert (first[0]["format"], first[0]["sample_rate"]) == ("pcm", 24000)
+        assert (first[-1]["total_bytes"], first[-1]["finish_reason"]) == (len(audio(first)), "stop")
+        client.send(text(" so. ..."), DONE)
+        rest = list(client)
+        assert said(audio(rest), "pcm").startswith("And so.")
+        assert rest[-1] == {"type": "session.done", "total_sentences": 3, "finish_reason": "stop"}
+        assert client.socket.close_code == 1000
+
+
+@pytest.mark.parametrize(
+    ("voice", "one", "two", "expected"),
+    [
+        (["b", "c"], "Speaker 2", "Speaker 1", "cbc"),
+        (["b", "c"], "Speaker 0", "Speaker 1", "bcb"),
+        (["b", "c"], "Speaker 3", "Speaker 1", "bcb"),
+        ({"Ann": "d", "The Fox": "b"}, "The Fox", "Ann", "bdb"),
+        ("b", "Speaker 1", "Speaker 2", "bab"),
+    ],
+)
+def test_a_speaker_keeps_a_voice_across_sentences(daemon, voice, one, two, expected):
+    script = f"{one}: Hi. So.\n{two}: No. Go.\n{one}: Up."
+    items = converse(daemon, config(voice=voice), text(script), DONE)
+    assert runs(audio(items)) == list(zip(expected, ["Hi. So.", "No. Go.", "Up."], strict=True))
+
+
+def test_another_format(daemon):
+    assert said(audio(converse(daemon, config(response_format="mp3"), text("To the end"), DONE)), "mp3") == "To the end"
+
+
+def test_the_next_sentence_is_made_meanwhile_and_cancel_drops_both():
+    with Stage() as stage, Client(stage) as client:
+        client.send(config(), text("One. Two. Three. Fo"), DONE)
+        stage.begin(first := stage.job())
+        stage.begin(second := stage.job())
+        client.until("audio")
+        client.send(CANCEL)
+        assert kinds(client.until("audio.cancelled")) == ["audio.cancelled"]
+        stage.await_cancel(first)
+        stage.await_cancel(second)
+        client.send(text("Again."), DONE)
+        stage.begin(again := stage.job())
+        stage.end(again)
+        assert again.passages[0].turns[0].text == "Again."
+        assert kinds(client) == ["audio.start", "audio", "audio.done", "session.done"]
+
+
+def test_a_hang_up_frees_the_slot():
+    with Stage() as stage:
+        with Client(stage) as client:
+            client.send(config(), text("One. Two"))
+            job = stage.job()
+        stage.await_cancel(job)
+
+
+def test_a_failed_or_cut_sentence_is_reported_and_the_rest_goes_on():
+    with Stage() as stage, Client(stage) as client:
+        client.send(config(), text("One. Two. Three."), DONE)
+        stage.say(Failed(stage.job().id, "It broke."))
+        for ending in "guard", "stop":
+            stage.begin(job := stage.job())
+            stage.end(job, ending)
+        items = list(client)
+    [error] = events(items, "error")
+    assert (error["message"], error["sentence_index"], error["error"]["code"]) == ("It broke.", 0, "engine_error")
+    assert [done["finish_reason"] for done in events(items, "audio.done")] == ["error", "length", "stop"]
+    assert (items[-1]["finish_reason"], audio(items)) == ("error", 2 * FRAME)
+
+
+def test_a_sentence_that_finds_the_queue_full_asks_again_in_its_turn():
+    with Stage(batch_per_worker=1, max_queue=0) as stage, Client(stage) as client, Client(stage) as other:
+        other.send(config(), text("Other."), DONE)
+        stage.job()
+        client.send(config(), text("One. Two."), DONE)
+        stage.begin(first := stage.job())
+        client.until("audio")
+        client.send("nonsense")  # The answer shows that the server has had its turn.
+        client.until("error")
+        stage.end(first)
+        stage.begin(second := stage.job())
+        stage.end(second)
+        assert list(client)[-1]["finish_reason"] == "stop"
+
+
+def test_a_drain_finishes_begun_text_and_closes_idle_sockets():
+    with Stage(prompted=False) as stage, Client(stage) as talking, Client(stage) as idle:
+        talking.send(config(), text("One. Tw"))
+        talking.until("audio.done")
+        stage.leave.set()
+        assert [item["error"]["code"] for item in idle] == ["unavailable"]
+        until(lambda: stage.call("/ready").status == 503)
+        talking.send(text("o. Three."), DONE)
+        assert list(talking)[-1] == {"type": "session.done", "total_sentences": 3, "finish_reason": "stop"}
+
+
+def test_bad_messages():
+    with Stage(prompted=False, client_timeout=1) as stage:
+        skipped = converse(stage, config(), "{", "[]", {"type": "x"}, text(5), text("Hi"), config(), DONE)
+        assert (len(events(skipped, "error")), skipped[-1]["total_sentences"]) == (5, 1)
+        for messages, param in [
+            ([text("Hi.")], "type"),
+            ([config(voice="nobody")], "voice"),
+            ([config(response_format="x")], "response_format"),
+            ([config(), text("a" * (2**20 + 1))], "text"),
+            ([config()], None),  # It falls silent.
+        ]:
+            [error] = converse(stage, *messages)
+            assert error["error"]["param"] == param
+        assert "WebSocket" in problem(stage.call("/v1/audio/speech/stream"), 400)["message"]
