@@ -1,0 +1,108 @@
+"""systemd's own parser judges the units."""
+
+import argparse
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from workerpool.cli import main, serve
+from workerpool.cli.flags import settings_from
+from workerpool.cli.unit import render_unit
+from workerpool.errors import SetupError
+from workerpool.http import HttpSettings
+from workerpool.settings import Settings
+
+
+@pytest.fixture
+def unit(capsys):
+    def printed(*flags):
+        assert main(["unit", *map(str, flags)]) == 0
+        return capsys.readouterr().out
+
+    return printed
+
+
+@pytest.fixture
+def analyze(tmp_path):
+    if not shutil.which("systemd-analyze") and os.environ.get("CI") != "true":
+        pytest.skip("needs systemd-analyze")
+
+    def analyzed(text, *verb, level="info"):
+        (file := tmp_path / "workerpool.service").write_text(text)
+        env = os.environ | {"SYSTEMD_LOG_LEVEL": level}
+        done = subprocess.run(["systemd-analyze", *verb, file], capture_output=True, text=True, env=env)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    return analyzed
+
+
+def setting(text, name):
+    return re.findall(f"^{name}=(.*)", text, re.MULTILINE)
+
+
+@pytest.mark.parametrize("flags", [[], ["--host", "0.0.0.0", "--port", 80, "--api_key_file", "/etc/tts key"]])
+def test_the_unit_is_valid_and_hardened(unit, analyze, flags):
+    text = unit(*flags)
+    assert "workerpool.service" not in analyze(text, "verify")  # It only warns of a line that it cannot read.
+    [exposure] = re.findall(r"exposure level for \S+ (\d+\.\d)", analyze(text, "security", "--offline=true"))
+    assert float(exposure) <= 3
+    assert setting(text, "Type") == ["notify"]
+
+
+def test_systemd_reads_back_every_word(analyze, tmp_path):
+    (program := tmp_path / "50% of $HOME").symlink_to(sys.executable)
+    words = ["two words", "%h", "100%", "$HOME", "${HOME}", 'a"b', "it's", "back\\", "\\n", ";", "#", "", "é声"]
+    text = render_unit(
+        "100% %h", [str(program), *words], environment={"A": 'b "%h" $c'}, reads=[Path("/home/a b:%h")], notify=False
+    )
+    assert "workerpool.service" not in analyze(text, "verify")
+    dump = analyze(text, "verify", level="debug")
+    [line] = re.findall(r"ExecStart:\s+Command Line: (.*)", dump)
+    parsed = [word.replace("\\$", "$") for word in shlex.split(line)]
+    assert parsed == [str(program), *(word.replace("$", "$$") for word in words)]  # `$$` is undone at the start.
+    for expected in "Description: 100% %h\n", 'Environment: A=b "%h" $c\n', "BindReadOnlyPaths: /home/a b:%h:":
+        assert expected in dump
+
+
+@pytest.mark.parametrize(
+    ("description", "command"),
+    [("a\nUser=root", ["/bin/true"]), ("a\\", ["/bin/true"]), ("a", ["/bin/true", "b\nc"]), ("a", ["/it's/python"])],
+)
+def test_what_a_unit_cannot_hold_is_refused(description, command):
+    with pytest.raises(SetupError):
+        render_unit(description, command)
+
+
+def test_the_service_gets_the_same_settings(unit, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my model").mkdir()
+    with monkeypatch.context() as shell:
+        shell.setenv("WORKERPOOL_WORKERS", "3")
+        origins = ["--cors_origin", "http://a", "--cors_origin", "http://b"]
+        text = unit("--model", "my model", "--voices", "v", "--no_compile", "--drain_timeout", 300, *origins)
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    args = parser.parse_args(shlex.split(setting(text, "ExecStart")[0])[4:])
+    paths = {"model": str(tmp_path / "my model"), "voices": str(tmp_path / "v")}
+    assert settings_from(args, Settings) == Settings(workers=3, no_compile=True, **paths)
+    assert settings_from(args, HttpSettings) == HttpSettings(drain_timeout=300, cors_origin=("http://a", "http://b"))
+    assert int(setting(text, "TimeoutStopSec")[0]) > 300
+    assert setting(text, "BindPaths") == [paths["voices"]]
+
+
+def test_the_key_stays_out_of_the_unit(unit, monkeypatch, capsys):
+    assert main(["unit", "--api_key", "sesame"]) == 2
+    assert main(["unit", "--host", "0.0.0.0"]) == 2
+    monkeypatch.setenv("WORKERPOOL_API_KEY", "sesame")
+    assert main(["unit"]) == 2
+    refusals = capsys.readouterr()
+    assert (refusals.out, refusals.err.count("--api_key_file")) == ("", 3)
+    text = unit("--api_key_file", "/etc/workerpool/key")
+    assert "sesame" not in text
+    assert setting(text, "LoadCredential") == ["api_key:/etc/workerpool/key"]
