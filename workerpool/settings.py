@@ -70,6 +70,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     worker_timeout: Annotated[Seconds, doc("Seconds without progress after which a worker is replaced.")] = 120
     idle_unload: Annotated[Seconds | None, doc("Seconds without work after which workers exit.")] = None
     ray: Annotated[str | None, doc("Address of a Ray cluster on which to place the workers.")] = None
+    ray_cpus: Annotated[Count, doc("Cores that each worker reserves on its Ray node, and uses.")] = 1
+    ray_roles: Annotated[bool, doc("Place a worker only where a Ray resource is named after its role.")] = False
     prefill_workers: Annotated[int, Meta(ge=0), doc("Further workers that only encode voices and prefill.")] = 0
     prefill_min_bytes: Annotated[int, Meta(ge=0), doc("Shorter texts skip the prefill workers. 0: none does.")] = 0
 
@@ -85,6 +87,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if self.device != "auto" and not all(map(_DEVICE.fullmatch, self.devices)):
             raise SetupError(f"--device: {self.device!r} is not auto, cpu, mps, cuda:N or a list of those")
         self.memory_budget(device_bytes=1)
+        if self.ray is not None and not re.fullmatch(r"auto|[\w.:\[\]-]+:\d+", self.ray):
+            raise SetupError(f"--ray: {self.ray!r} is neither HOST:PORT nor auto", param="ray")
+        if self.ray and ":" in self.device:
+            raise SetupError("--device: Ray chooses each worker's GPU, so use --device cuda with --workers N")
 
     @property
     def devices(self) -> list[str]:
@@ -93,6 +99,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def voices_folder(self) -> Path:
         return Path(self.voices).expanduser() if self.voices else platformdirs.user_data_path("workerpool") / "voices"
+
+    @property
+    def memory_fraction(self) -> float | None:
+        """`memory_per_worker`, if it is a fraction."""
+        asked = self.memory_per_worker
+        return float(asked) if asked and not _SIZE.fullmatch(asked) else None
 
     def memory_budget(self, device_bytes: int) -> int | None:
         """`memory_per_worker` in bytes, on a device of the given size."""

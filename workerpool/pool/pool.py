@@ -17,6 +17,7 @@ from workerpool.pool.dispatcher import Dispatcher
 from workerpool.pool.metrics import Metrics
 from workerpool.pool.order import Order
 from workerpool.pool.process import ProcessLink
+from workerpool.pool.ray import launch_on_ray
 from workerpool.pool.request import Request, State
 from workerpool.pool.supervisor import Supervisor, plan_workers
 from workerpool.pool.worker import Launch, Link, Worker
@@ -56,10 +57,10 @@ def new_request_id() -> str:
 
 
 class Pool:
-    def __init__(self, settings: Settings, launch: Launch = ProcessLink) -> None:
+    def __init__(self, settings: Settings, launch: Launch | None = None) -> None:
         self.settings = settings
         self.library = VoiceLibrary(settings.voices_folder, settings.voice)
-        self._launch = launch
+        self._launch = launch or (launch_on_ray if settings.ray else ProcessLink)
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._workers = plan_workers(settings)
