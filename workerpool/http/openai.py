@@ -79,7 +79,7 @@ def _delta(audio: bytes) -> bytes:
 def _done(take: Request) -> bytes:
     prompt, frames = take.prompt_tokens, math.ceil(take.samples / FRAME_SAMPLES)
     usage = {"input_tokens": prompt, "output_tokens": frames, "total_tokens": prompt + frames}
-    return _event("speech.audio.done", usage=usage, finish_reason=take.finish_reason)
+    return _event("speech.audio.done", usage=usage, finish_reason=take.finish_reason, segments=take.captions)
 
 
 def _event(kind: str, **fields: object) -> bytes:
