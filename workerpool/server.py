@@ -1,6 +1,7 @@
 """The Python API: the same queue and workers as the daemon, without HTTP."""
 
 import asyncio
+import contextlib
 import functools
 import io
 import os
@@ -10,7 +11,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self
 
 from workerpool.audio import StreamEncoder
-from workerpool.errors import InvalidRequest, Unavailable
+from workerpool.errors import InvalidRequest, TTSError, Unavailable
 from workerpool.options import Options
 from workerpool.pool import Pool, Request, State
 from workerpool.settings import Settings
@@ -82,29 +83,41 @@ class TTSStream:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._encoder = StreamEncoder(request.order.encoding)
+        self._cancelled = False
         self._abandon = functools.partial(_cancel_soon, request)
         weakref.finalize(self, self._abandon).atexit = False
 
     def __iter__(self) -> Iterator[bytes]:
-        try:
-            yield from filter(None, map(self._encoder.feed, self._request))
-            if tail := self._encoder.finish():
-                yield tail
-        finally:
-            self._abandon()
+        with self._reading():
+            for pcm in self._request:
+                yield from self._wanted(self._encoder.feed(pcm))
+            yield from self._wanted(self._encoder.finish())
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        try:
+        with self._reading():
             async for pcm in self._request:
-                if chunk := await asyncio.to_thread(self._encoder.feed, pcm):
+                for chunk in self._wanted(await asyncio.to_thread(self._encoder.feed, pcm)):
                     yield chunk
-            if tail := await asyncio.to_thread(self._encoder.finish):
-                yield tail
-        finally:
-            self._abandon()
+            for chunk in self._wanted(await asyncio.to_thread(self._encoder.finish)):
+                yield chunk
 
     def cancel(self) -> None:
+        """End the loop, without an error and without the audio that is made but not yet read."""
+        self._cancelled = True
         self._request.cancel()
+
+    def _wanted(self, chunk: bytes) -> list[bytes]:
+        return [chunk] if chunk and not self._cancelled else []
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except TTSError:
+            if not self._cancelled:
+                raise
+        finally:
+            self._abandon()
 
 
 def _cancel_soon(request: Request) -> None:
@@ -177,6 +190,8 @@ class TTSServer:
     def _submit(self, options: dict[str, Any], *, stream: bool) -> Request:
         if (pool := self._pool) is None:
             raise Unavailable("The server is not running. Call start(), or use it in a `with` block.")
+        if pool.failure:
+            raise Unavailable(f"The server has stopped. {pool.failure.message}")
         for name, fixed in {"stream": stream, "n": 1, "response": "audio"}.items():
             if options.setdefault(name, fixed) != fixed:
                 raise InvalidRequest(f"{name} is for HTTP. Here, call submit() or stream() for each take.", param=name)

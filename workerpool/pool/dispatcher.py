@@ -30,10 +30,12 @@ class Dispatcher:
         return self.queue + [request for worker in self.workers for request in worker.requests.values()]
 
     def submit(self, takes: list[Request]) -> None:
-        """Accept all of a request's takes, or none."""
-        free = sum(worker.free_slots(live=takes[0].job.live) for worker in self.workers if worker.speaks)
-        must_wait = len(takes) - free
-        if must_wait > 0 and len(self.queue) + must_wait > self.settings.max_queue:
+        """Accept all of a request's takes, or none. An idle pool refuses nothing: a retry would fare no better."""
+        live = takes[0].job.live
+        free = sum(worker.free_slots(live=live) for worker in self.workers if worker.speaks)
+        spoken_for = sum(request.job.live == live for request in self.queue)  # They wait for a prefill worker, say.
+        must_wait = len(takes) - max(0, free - spoken_for)
+        if must_wait > 0 and len(self.queue) + must_wait > self.settings.max_queue and self.requests:
             raise QueueFull(f"The queue is full, with {len(self.queue)} requests waiting. Try again shortly.")
         self.queue += takes
         self.dispatch()
@@ -68,7 +70,7 @@ class Dispatcher:
                 if not worker.speaks:
                     worker.processed += 1
                     del worker.requests[event.id]
-                    self._requeue(request, waiting_since=now)
+                    self._requeue(request, now)
                     self.dispatch()
             case Audio():
                 try:
@@ -105,7 +107,7 @@ class Dispatcher:
             if request.crashes > 1:
                 self._finish(request, EngineError("Two workers died while making this request. Try another text."), now)
             elif request.rewind():
-                self._requeue(request, waiting_since=None)
+                self._requeue(request, now)
             else:
                 self._finish(request, Unavailable("The worker died mid-stream. Send the request again."), now)
         worker.unacknowledged.clear()
@@ -136,8 +138,10 @@ class Dispatcher:
         request.end(outcome, now)
         self._on_end(request)
 
-    def _requeue(self, request: Request, waiting_since: float | None) -> None:
-        request.state, request.waiting_since = State.QUEUED, waiting_since
+    def _requeue(self, request: Request, now: float) -> None:
+        request.state = State.QUEUED
+        if request.waiting_since is None:  # One that never began keeps its deadline, however many workers it meets.
+            request.waiting_since = now
         bisect.insort(self.queue, request, key=lambda queued: queued.job.id)
 
     def _holder(self, request: Request) -> Worker | None:

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from workerpool.messages import Stats
 from workerpool.pool.dispatcher import Dispatcher
-from workerpool.pool.request import Request
+from workerpool.pool.request import Request, State
 
 log = logging.getLogger("workerpool")
 
@@ -35,6 +35,8 @@ class Metrics(Collector):
         self._factor = histogram("real_time_factor", "Seconds of work for a second of audio", FACTORS)
         self._outcomes = Counter("workerpool_requests", "Requests by outcome", ["outcome"], registry=registry)
         self._cache = Counter("workerpool_voice_cache", "Voice prefix look-ups", ["result"], registry=registry)
+        for outcome in State.DONE, State.FAILED, State.CANCELLED:  # Or `increase` misses the first of each.
+            self._outcomes.labels(outcome.value)
 
     def stepped(self, stats: Stats) -> None:
         if stats.rows:

@@ -1,6 +1,7 @@
 """The thread-safe face of the queue: one lock and one clock around the dispatcher and the supervisor."""
 
 import itertools
+import logging
 import threading
 import time
 import uuid
@@ -20,8 +21,11 @@ from workerpool.pool.process import ProcessLink
 from workerpool.pool.ray import launch_on_ray
 from workerpool.pool.request import Request, State
 from workerpool.pool.supervisor import Supervisor, plan_workers
+from workerpool.pool.tracing import configured_tracer
 from workerpool.pool.worker import Launch, Link, Worker
 from workerpool.settings import Settings
+
+log = logging.getLogger("workerpool")
 
 TICK_SECONDS = 0.1
 EXIT_SECONDS = 10  # How long `stop` waits for killed workers to be gone.
@@ -68,6 +72,9 @@ class Pool:
         self._supervisor = Supervisor(self._dispatcher, self._connect)
         self.metrics = Metrics(self._dispatcher)
         self.observers: list[Callable[[Request], None]] = [self.metrics.ended]  # Told of each ending, under the lock.
+        self._tracer = configured_tracer()
+        if self._tracer:
+            self.observers.append(self._tracer.ended)
         self._job_ids = itertools.count()
         self._links = 0  # Those that have not reported their exit.
         self._draining = False
@@ -99,6 +106,8 @@ class Pool:
                 self._dispatcher.end(request, Unavailable("The server stopped. Try again."), time.monotonic())
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._links, EXIT_SECONDS)
+        if self._tracer:
+            self._tracer.close()
 
     def prepare(self, options: Options) -> Order:
         """Parse the script and load the voices. It can take a while, so keep it off an event loop."""
@@ -177,12 +186,16 @@ class Pool:
         return None
 
     def _supervise(self) -> None:
-        while not self.failure:
-            with self._lock:
-                if self._stopped.is_set():
-                    return
-                self._supervisor.tick(time.monotonic())
-            self._stopped.wait(TICK_SECONDS)
+        try:
+            while not self.failure:
+                with self._lock:
+                    if self._stopped.is_set():
+                        return
+                    self._supervisor.tick(time.monotonic())
+                self._stopped.wait(TICK_SECONDS)
+        except Exception as error:  # Workers die with this thread, so nobody may be left waiting for them.
+            log.exception("The supervisor failed")
+            self._supervisor.failure = SetupError(f"The workers cannot be supervised: {error}")
         self.stop()
 
     def _connect(self, worker: Worker) -> Link:
@@ -214,7 +227,10 @@ class Pool:
 
     def _ended(self, request: Request) -> None:
         for observer in self.observers:
-            observer(request)
+            try:
+                observer(request)
+            except Exception:  # The dispatcher may be part of the way through a lost worker's requests.
+                log.exception("request=%s could not be recorded", request.request_id)
 
 
 def _state_of(worker: Worker) -> WorkerState:

@@ -8,7 +8,9 @@ import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
-from typing import BinaryIO, Literal
+from typing import IO, BinaryIO, Literal
+
+import msgspec
 
 from workerpool.audio import FileEncoder
 from workerpool.errors import Cancelled, RanAway, TTSError
@@ -75,8 +77,7 @@ class Request:
         self._wakers: set[Callable[[], None]] = set()
         self._unread = bytearray()
         self._heard = False
-        self._spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115 - it lives as long as the request
-        weakref.finalize(self, self._spool.close)
+        self._open_spool()
 
     # For the reader
 
@@ -120,19 +121,21 @@ class Request:
         while True:
             with self._changed:
                 self._changed.wait_for(self._readable)
-            if not (pcm := self.take()):
+            if (pcm := self.take()) is None:
                 return
-            yield pcm
+            if pcm:  # A rewind can take back the audio that woke us.
+                yield pcm
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while True:
             await self._until(self._readable)
-            if not (pcm := self.take()):
+            if (pcm := self.take()) is None:
                 return
-            yield pcm
+            if pcm:
+                yield pcm
 
-    def take(self) -> bytes:
-        """Up to a second of unread PCM, without waiting."""
+    def take(self) -> bytes | None:
+        """Up to a second of unread PCM, without waiting. None after the last of it."""
         with self._changed:
             pcm = bytes(self._unread[:SECOND])
             del self._unread[:SECOND]
@@ -145,6 +148,7 @@ class Request:
                 raise self.error
             if self.finished and self.finished.ending == "guard":
                 raise RanAway("The model ran past its length limit, so the audio may be cut short. Try another seed.")
+            return None
         return pcm
 
     async def wait(self) -> None:
@@ -204,8 +208,9 @@ class Request:
             if self._heard:
                 return False
             self._unread.clear()
-        self._spool.seek(0)
-        self._spool.truncate()
+        self._close_spool()
+        self._open_spool()
+        self.job = msgspec.structs.replace(self.job, kv=None)
         self.samples, self.times, self.paused_since = 0, Times(self.times.arrived), None
         return True
 
@@ -222,8 +227,20 @@ class Request:
             self.times.ended, self.paused_since = now, None
             self.ended.set()
             self._wake()
+        self.job = msgspec.structs.replace(self.job, kv=None)
+        if self.error:
+            self._close_spool()
+
+    def _open_spool(self) -> None:
+        self._spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115 - it lives as long as the request
+        self._close_spool = weakref.finalize(self, _discard, self._spool)
 
     def _wake(self) -> None:
         self._changed.notify_all()
         for wake in self._wakers:
             wake()
+
+
+def _discard(spool: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # Closing flushes, and the disk may be full.
+        spool.close()

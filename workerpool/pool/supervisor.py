@@ -45,6 +45,9 @@ class Supervisor:
         if self.failure:
             return
         self.dispatcher.expire(now)
+        for worker in self.workers:
+            if worker.state == "ready" and now - worker.ready_at > STEADY_SECONDS:
+                worker.failures = 0
         self._follow_demand(now)
         for worker in self.workers:
             patience = max(self.settings.worker_timeout, START_SILENCE if worker.state == "starting" else 0)
@@ -80,7 +83,7 @@ class Supervisor:
 
     def lose(self, worker: Worker, reason: str, now: float) -> None:
         was_ready = worker.state == "ready"
-        worker.failures = 1 if was_ready and now - worker.ready_at > STEADY_SECONDS else worker.failures + 1
+        worker.failures += 1
         self.stop(worker)
         self.dispatcher.lose(worker, now)
         hopeless = not was_ready and worker.failures >= MOST_FAILED_STARTS and not self.can_speak
@@ -109,4 +112,5 @@ class Supervisor:
             log.info("No work for %g s: unloading the model", limit)
             self.unloaded = True
             for worker in self.workers:
+                worker.failures = 0
                 self.stop(worker)
