@@ -29,7 +29,7 @@ def test_notify_credentials_and_a_drain_under_load(tones, tmp_path):
             loading = told_until("READY=1")
             assert daemon.call("/ready").status == 200
             assert "WATCHDOG=1" in loading
-            assert any(line.startswith("STATUS=Starting") for line in loading)
+            assert any(line.startswith("STATUS=Worker 0: ") for line in loading)
             problem(daemon.tts("Hi."), 401)
             worker = psutil.Process(daemon.health()["worker_states"][0]["pid"])
             assert worker.environ().keys().isdisjoint(env)

@@ -9,6 +9,7 @@ import pytest
 from tests.http.stage import FRAME, Stage, ask, problem
 from tests.support import Reply, until
 from workerpool.messages import Audio, Failed, Pause
+from workerpool.pool import Request
 
 
 def reply_to(connection) -> Reply:
@@ -36,6 +37,27 @@ def test_a_hang_up_cancels(options, begun):
         connection.close()
         for job in jobs:
             stage.await_cancel(job)
+
+
+@pytest.mark.parametrize("format", ["wav", "mp3"])
+def test_a_hang_up_stops_the_encoding_of_a_whole_reply(format, monkeypatch, caplog):
+    save, files, outcomes = Request.save, [], []
+
+    def once_the_caller_is_gone(request, file):
+        files.append(file)
+        until(lambda: file.closed)
+        try:
+            outcomes.append(save(request, file))
+        except ValueError as error:
+            outcomes.append(error)
+
+    monkeypatch.setattr(Request, "save", once_the_caller_is_gone)
+    with Stage(prompted=False) as stage:
+        connection = ask(stage, text="Hi.", format=format)
+        until(lambda: files)
+        connection.close()
+        assert "closed file" in str(until(lambda: outcomes)[0])
+    assert "Traceback" not in caplog.text
 
 
 def test_a_full_queue_refuses_and_a_hang_up_leaves_it():

@@ -1,5 +1,6 @@
 import gzip
 import json
+import socket
 import threading
 
 import pytest
@@ -49,6 +50,34 @@ def stage():
 )
 def test_each_mistake_has_its_status_and_a_hint(stage, path, body, headers, status, hint):
     assert hint in problem(stage.call(path, body, headers), status)["message"]
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"Transfer-Encoding: chunked\r\n\r\nZanzibar\r\n",
+        b"Content-Encoding: gzip\r\nContent-Length: 99\r\n\r\nZanzibar is not compressed",
+        b"Zanzibar is not a header\r\n\r\n",
+    ],
+    ids=["chunks", "gzip", "header"],
+)
+def test_broken_http_is_a_400_and_no_traceback(stage, caplog, rest):
+    with socket.create_connection(("127.0.0.1", stage.port), timeout=60) as client:
+        client.sendall(b"POST /tts HTTP/1.1\r\nHost: localhost\r\n" + rest)
+        reply = client.makefile("rb").read()
+    assert reply[9:12] == b"400"
+    assert json.loads(reply.partition(b"\r\n\r\n")[2])["error"]["code"] == "invalid_request"
+    assert "Traceback" not in caplog.text
+    assert "Zanzibar" not in caplog.text
+
+
+def test_a_body_that_breaks_midway_is_refused_without_waiting(stage):
+    with socket.create_connection(("127.0.0.1", stage.port), timeout=20) as client:
+        client.sendall(b"POST /tts HTTP/1.1\r\nHost: localhost\r\n")
+        client.sendall(b"Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n")
+        assert b"100 Continue" in client.recv(99)
+        client.sendall(b"2\r\nHi\r\nnot a size\r\n")
+        assert client.recv(12)[9:] == b"400"
 
 
 def test_a_wrong_method_says_which_are_allowed(stage):

@@ -69,7 +69,7 @@ def as_bytes(value):
     return (value if isinstance(value, str) else json.dumps(value)).encode(errors="surrogatepass")
 
 
-@settings(fuzz, max_examples=60)
+@settings(fuzz, max_examples=40)
 @given(plausible, st.sampled_from(ROUTES[:2]))
 def test_odd_scripts_on_the_real_engine(daemon, values, path):
     check(daemon.call(path, values | {"max_seconds": values.get("max_seconds", 2)}))

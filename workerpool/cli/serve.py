@@ -128,8 +128,8 @@ async def _load(pool: Pool, notifier: Notifier, give_up: asyncio.Event) -> bool:
         for worker in pool.health().worker_states:
             if worker.loading and worker.loading not in told:
                 told.add(worker.loading)
-                log.info("Starting: %s", worker.loading)
-                notifier.send(STATUS=f"Starting: {worker.loading}")
+                log.info("Worker %d: %s", worker.id, worker.loading)
+                notifier.send(STATUS=f"Worker {worker.id}: {worker.loading}")
         await asyncio.sleep(POLL_SECONDS)
     return False
 

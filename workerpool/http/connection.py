@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import socket
 import struct
-from typing import cast
+from typing import Any, cast
 
-from aiohttp import HttpVersion11, web
-from aiohttp.http_exceptions import LineTooLong
+from aiohttp import HttpVersion11, StreamReader, web
+from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 
 from workerpool.errors import InvalidRequest, TooLarge, TTSError
 from workerpool.http.errors import error_reply
@@ -34,6 +34,7 @@ class Connection(web.RequestHandler):
         self._front, self._others = front, others
         self._socket: asyncio.Transport | None = None  # aiohttp lets go of its own before the last bytes are out.
         self._stall: asyncio.TimerHandle | None = None
+        self._body: StreamReader | None = None
         others.add(self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -47,6 +48,14 @@ class Connection(web.RequestHandler):
         if self._stall:
             self._stall.cancel()
         super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        # aiohttp queues a fault inside a body as the next request, and leaves the body's reader waiting for more.
+        if self._messages and (newest := self._messages[-1][1]) is not self._body:
+            if self._body is not None and not self._body.is_eof():
+                self._body.set_exception(web.RequestPayloadError())
+            self._body = newest
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -74,6 +83,11 @@ class Connection(web.RequestHandler):
         reply = error_reply(error)
         reply.force_close()
         return reply
+
+    def log_exception(self, *args: Any, **details: Any) -> None:
+        """aiohttp meets a broken body a second time when it skips what we left unread. The caller has its 400."""
+        if not isinstance(details.get("exc_info"), web.RequestPayloadError | HttpProcessingError):
+            super().log_exception(*args, **details)
 
     def _set_option(self, option: int, value: int | bytes) -> None:
         if self._socket:
