@@ -110,14 +110,21 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         """`memory_per_worker` in bytes, on a device of the given size."""
         if self.memory_per_worker is None:
             return None
-        if size := _SIZE.fullmatch(self.memory_per_worker):
-            unit: int = (1024 if size[3] else 1000) ** ("KMGT".index(size[2].upper()) + 1)
-            return int(float(size[1]) * unit)
+        if size := parse_size(self.memory_per_worker):
+            return size
         if re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", self.memory_per_worker):
             return int(float(self.memory_per_worker) * device_bytes)
         raise SetupError(
             f"--memory_per_worker: {self.memory_per_worker!r} is neither a fraction such as 0.5 nor a size such as 8GiB"
         )
+
+
+def parse_size(text: str) -> int | None:
+    """The bytes in a size such as `8GiB`."""
+    if not (size := _SIZE.fullmatch(text)):
+        return None
+    unit: int = (1024 if size[3] else 1000) ** ("KMGT".index(size[2].upper()) + 1)
+    return int(float(size[1]) * unit)
 
 
 def cache_folder() -> Path:
