@@ -99,12 +99,20 @@ class Dispatcher:
             if request.paused_since is None:
                 worker.send(Pause(request.job.id, paused=False))
 
-    def lose(self, worker: Worker, now: float) -> None:
-        """The worker is gone. Run again, once, whatever its callers have heard nothing of."""
+    def lose(self, worker: Worker, now: float, *, killed: bool) -> None:
+        """The worker is gone. Run again whatever its callers have heard nothing of, but for one that killed two.
+
+        Suspects run apart, which is slow. When a worker is `killed` from outside, it takes a second death to make one.
+        """
         lost, worker.requests = worker.requests, {}
+        present = [request for request in lost.values() if request.job.id not in worker.unacknowledged]
+        in_both = [request for request in present if request.crashes]
+        guilty = [request for request in in_both if request.suspect or len(in_both) == 1]
+        for request in present:
+            request.crashes += 1
+            request.suspect = request.crashes > 1 or not killed
         for request in lost.values():
-            request.crashes += request.job.id not in worker.unacknowledged
-            if request.crashes > 1:
+            if request in guilty:
                 self._finish(request, EngineError("Two workers died while making this request. Try another text."), now)
             elif request.rewind():
                 self._requeue(request, now)
@@ -154,8 +162,8 @@ class Dispatcher:
             for worker in self.workers
             if worker.speaks != to_prefill
             and worker.free_slots(live=request.job.live)
-            # Requests that were in a crash never meet again, so the one that caused it fails alone.
-            and not (request.crashes and any(other.crashes for other in worker.requests.values()))
+            # Suspects never meet, so the one that causes crashes fails alone.
+            and not (request.suspect and any(other.suspect for other in worker.requests.values()))
         ]
         # Prefilled KV waits in this process, so prefill runs at most a batch ahead of the decode workers.
         if not able or (to_prefill and sum(bool(r.job.kv) for r in self.queue) >= self.settings.batch_per_worker):

@@ -15,6 +15,7 @@ from typing import BinaryIO, cast
 import msgspec
 
 from workerpool.messages import Command, Event, Start, decode_events, encode, read_packet, write_packet
+from workerpool.pool.worker import KILLED
 
 # -P keeps the user's working directory from shadowing our imports.
 WORKER_COMMAND = (sys.executable, "-P", "-m", "workerpool.engine")
@@ -78,5 +79,5 @@ def _environment() -> dict[str, str]:
 
 def _describe(status: int) -> str:
     if status == -signal.SIGKILL:
-        return "it was killed, which often means that memory ran out (try fewer workers or --quantize int8)"
+        return KILLED
     return f"it died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"it exited with {status}"

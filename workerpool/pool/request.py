@@ -69,6 +69,7 @@ class Request:
         self.prompt_tokens = 0
         self.samples = 0
         self.crashes = 0
+        self.suspect = False  # Of causing a crash.
         self.cancel_wanted = False
         self.waiting_since: float | None = arrived  # None while a worker is working on it.
         self.paused_since: float | None = None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from workerpool.errors import SetupError
 from workerpool.messages import CannotStart, Event, Loading, Ready, Role, Start, Stats
 from workerpool.pool.dispatcher import Dispatcher
-from workerpool.pool.worker import Link, Worker
+from workerpool.pool.worker import KILLED, Link, Worker
 from workerpool.settings import Settings
 
 log = logging.getLogger("workerpool")
@@ -85,7 +85,7 @@ class Supervisor:
         was_ready = worker.state == "ready"
         worker.failures += 1
         self.stop(worker)
-        self.dispatcher.lose(worker, now)
+        self.dispatcher.lose(worker, now, killed=reason == KILLED)
         hopeless = not was_ready and worker.failures >= MOST_FAILED_STARTS and not self.can_speak
         if worker.info is None or hopeless:
             self.failure = self.failure or SetupError(f"A worker cannot start: {reason}")

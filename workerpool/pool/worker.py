@@ -7,6 +7,9 @@ from typing import Literal, Protocol
 from workerpool.messages import Command, Event, Loading, Ready, Start, Stats
 from workerpool.pool.request import Request
 
+# What a link reports when the kernel or an operator ended its worker.
+KILLED = "it was killed, which often means that memory ran out (try fewer workers or --quantize int8)"
+
 
 class Link(Protocol):
     """One life of a worker. Neither method blocks, and neither calls back."""
