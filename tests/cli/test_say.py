@@ -1,0 +1,187 @@
+"""`workerpool say` against the real engine: mostly on the shared server, and a few times with workers of its own."""
+
+import contextlib
+import os
+import pty
+import signal
+import subprocess
+import sys
+import wave
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.http.sound import said
+from tests.http.stage import FRAME, Stage
+from tests.support import READBACK, free_port, heard, until
+from workerpool.cli import main
+from workerpool.messages import Failed, Finished, Segment
+
+SAY = [sys.executable, "-m", "workerpool", "say"]
+SCRIPT = "Speaker 1: Café à l'été.\nSpeaker 2: Déjà vu.\n"
+SPOKEN = [("b", "Café à l'été."), ("c", "Déjà vu.")]
+LONG = "A long story, of which only the start is heard. " * 60
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def say(daemon, capfd):
+    """The exit status, and the lines on standard error."""
+
+    def run(*words, url=daemon.url):
+        status = main(["say", *map(str, words), *(["--url", url] if url else [])])
+        return status, capfd.readouterr().err.splitlines()
+
+    return run
+
+
+def local(tones):
+    return ["--model", str(READBACK), "--voices", str(tones)]
+
+
+def test_here_and_on_a_server_give_the_same_files(say, tones):
+    Path("script.txt").write_text(SCRIPT)
+    common = "--file", "script.txt", "--voice", "b,c", "--seed", 7
+    assert say(*common, "-o", "here.wav", "--subtitles", "here.srt", *local(tones), url=None)[0] == 0
+    assert say(*common, "-o", "there.wav", "--subtitles", "there.srt")[0] == 0
+    assert heard(Path("here.wav").read_bytes()) == heard(Path("there.wav").read_bytes()) == SPOKEN
+    assert Path("here.srt").read_text() == Path("there.srt").read_text()
+    assert Path("here.srt").read_text() == (
+        "1\n00:00:00,000 --> 00:00:02,400\nSpeaker 1: Café à l'été.\n\n"
+        "2\n00:00:02,400 --> 00:00:03,867\nSpeaker 2: Déjà vu.\n\n"
+    )
+
+
+@pytest.mark.parametrize("extension", ["wav", "MP3", "ogg", "aac", "flac", "pcm"])
+def test_the_format_follows_the_extension(say, extension):
+    assert say("To", "the end.", "-o", f"out.{extension}")[0] == 0
+    assert said(Path(f"out.{extension}").read_bytes(), extension) == "To the end."
+
+
+def test_speed_and_rate_apply_once_and_subtitles_follow(say):
+    assert say("Fourteen bytes", "-o", "o.wav", "--speed", 2, "--sample-rate", 8000, "--subtitles", "o.vtt")[0] == 0
+    with wave.open("o.wav") as file:
+        assert (file.getframerate(), file.getnframes()) == (8000, pytest.approx(8000, abs=200))
+    assert Path("o.vtt").read_text() == "WEBVTT\n\n00:00:00.000 --> 00:00:01.000\nFourteen bytes\n\n"
+
+
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")])
+def test_a_file_however_it_was_saved(say, encoding, line_end):
+    Path("script.txt").write_text(SCRIPT, encoding, newline=line_end)
+    assert say("--file", "script.txt", "--voice", "b,c", "-o", "out.wav")[0] == 0
+    assert heard(Path("out.wav").read_bytes()) == SPOKEN
+
+
+def test_a_mapping_of_voices(say):
+    assert say("id: Hi.", "--voice", '{"id": "d"}', "-o", "out.wav")[0] == 0
+    assert heard(Path("out.wav").read_bytes()) == [("d", "Hi.")]
+
+
+def test_from_standard_input_to_standard_output(daemon):
+    command = [*SAY, "-o", "-", "--voice", "b,c", "--url", f"{daemon.url}/v1/"]
+    done = subprocess.run(command, input=SCRIPT.encode("utf-16"), capture_output=True, check=True)
+    assert heard(done.stdout) == SPOKEN
+
+
+def test_a_terminal_shows_progress(daemon):
+    ours, theirs = pty.openpty()
+    command = [*SAY, LONG[:150], "-o", "out.wav", "--url", daemon.url]
+    with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm"}):
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:  # noqa: PTH123
+            while chunk := terminal.read(4096):
+                shown += chunk
+    assert all(part in shown for part in (b"s spoken", b"%", b"0:00:0", b"Wrote 20.1 s"))
+
+
+def test_the_callers_limit_is_reported(say):
+    status, lines = say("Hello there.", "-o", "out.wav", "--max_seconds", 0.8, "--subtitles", "out.srt")
+    assert (status, said(Path("out.wav").read_bytes())) == (0, "Hello")
+    assert ("estimated" in lines[0], "length limit" in lines[1]) == (True, True)
+
+
+@pytest.mark.parametrize(("number", "here"), [(signal.SIGINT, True), (signal.SIGTERM, False), (signal.SIGKILL, False)])
+def test_an_interrupted_run_leaves_a_file_that_plays(daemon, tones, number, here):
+    where = [*local(tones), "--no_compile", "--voice", tones / "d.wav"] if here else ["--url", daemon.url, "--voice=d"]
+    output = Path("out.wav")
+    with subprocess.Popen([*SAY, LONG, "-o", output, *where], stderr=subprocess.PIPE, text=True) as process:
+        until(lambda: process.poll() is not None or (output.exists() and output.stat().st_size > 64_000))
+        workers = psutil.Process(process.pid).children()
+        process.send_signal(number)
+        complaint = process.stderr.read()
+    [(voice, text)] = heard(output.read_bytes())
+    assert (voice, LONG.startswith(text), 8 < len(text) < len(LONG) - 1) == ("d", True, True)
+    assert not any(worker.is_running() for worker in workers)
+    until(lambda: daemon.health()["active"] == 0)
+    if number != signal.SIGKILL:
+        assert (process.returncode, complaint.startswith("workerpool: Interrupted")) == (128 + number, True)
+        with wave.open("out.wav") as file:
+            assert file.getnframes() == 3200 * (len(text) + 1)
+
+
+@pytest.mark.parametrize(
+    ("ending", "flags", "hint"),
+    [
+        (lambda id: Finished(id, "guard", [Segment(0, 3200, None)]), [], "length limit"),
+        (lambda id: Finished(id, "guard", [Segment(0, 3200, None)]), ["--max_seconds", 60], "length limit"),
+        (lambda id: Failed(id, "The engine's own words."), [], "own words"),
+    ],
+)
+def test_speech_that_is_cut_short_fails_and_keeps_what_came(say, ending, flags, hint):
+    def work():
+        job = stage.job()
+        stage.begin(job)
+        until(Path("out.pcm").exists)
+        stage.say(ending(job.id))
+
+    with Stage(api_key="sesame") as stage, ThreadPoolExecutor() as threads:
+        assert "--api_key" in say("Hi.", "-o", "out.pcm", url=stage.url)[1][-1]
+        threads.submit(work)
+        status, lines = say("Hi.", "-o", "out.pcm", "--api_key", "sesame", *flags, url=stage.url)
+    assert (status, hint in lines[-1], Path("out.pcm").read_bytes()) == (1, True, FRAME)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize("format", ["wav", "mp3"])
+def test_a_full_disk(say, format):
+    status, lines = say("Hello there.", "-o", "/dev/full", "--format", format)
+    assert (status, lines[-1]) == (1, "workerpool: Cannot write to /dev/full: No space left on device.")
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        (["Hi."], "-o"),
+        (["Hi.", "-o", "out.txt"], ".wav"),
+        (["Hi.", "-o", "nowhere/out.wav"], "folder"),
+        (["Hi.", "-o", "old.wav", "--subtitles", "out.txt"], ".srt"),
+        (["Hi.", "-o", "old.wav", "--voice", "nobody"], "hazel"),
+        (["Hi.", "-o", "old.wav", "--speed", 9], "speed"),
+        (["Hi.", "-o", "old.wav", "--model", "piper"], "--url"),
+        (["Hi.", "-o", "old.wav", "--file", "script.srt"], "not both"),
+        (["...", "-o", "old.wav"], "nothing to say"),
+        (["--file", "missing.txt", "-o", "old.wav"], "missing.txt"),
+        (["--file", READBACK / "model.safetensors", "-o", "old.wav"], "not a text file"),
+        (["--file", "script.srt", "-o", "old.wav", "--subtitles", "./script.srt"], "overwritten"),
+    ],
+)
+def test_a_mistake_is_one_line_and_harms_no_file(say, words, hint):
+    before = {"old.wav": "An earlier take.", "script.srt": "A script."}
+    for name, content in before.items():
+        Path(name).write_text(content)
+    status, [line] = say(*words)
+    assert (status, hint in line) == (2, True)
+    assert {path.name: path.read_text() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize("url", ["127.0.0.1:{free}", "ftp://127.0.0.1:{free}", "http://[", "{server}/elsewhere"])
+def test_a_wrong_address(say, daemon, url):
+    status, [line] = say("Hi.", "-o", "out.wav", url=url.format(free=free_port(), server=daemon.url))
+    assert (status, "--url" in line) == (2, True)

@@ -1,0 +1,54 @@
+import pytest
+
+from tests.support import heard
+from workerpool.cli import main
+
+CONSENT = "Zoë agreed in writing."
+
+
+@pytest.fixture
+def voices(capsys):
+    def run(*words):
+        status = main(["voices", *map(str, words)])
+        out, err = capsys.readouterr()
+        return status, (err if status else out).splitlines()
+
+    return run
+
+
+def test_a_folder(voices, tones, tmp_path):
+    folder = tmp_path / "new"
+    assert voices("add", "Zoë B", tones / "b.wav", "--consent", CONSENT, "--voices", folder)[0] == 0
+    assert (folder / "Zoë B.consent.txt").read_text() == CONSENT
+    assert voices("--voices", folder, "list") == (0, ["Zoë B", "hazel", "ivy", "oak", "rowan"])
+    assert voices("remove", "Zoë B", "--voices", folder)[0] == 0
+    assert voices("--voices", folder) == (0, ["hazel", "ivy", "oak", "rowan"])
+
+
+def test_a_server(voices, daemon, tones):
+    assert voices("add", "Zoë B", tones / "b.wav", "--consent", CONSENT, "--url", daemon.url)[0] == 0
+    try:
+        assert (tones / "Zoë B.consent.txt").read_text() == CONSENT
+        assert "Zoë B" in voices("list", "--url", daemon.url)[1]
+        assert heard(daemon.tts("Hi.", voice="Zoë B").body) == [("b", "Hi.")]
+    finally:
+        assert voices("remove", "Zoë B", "--url", daemon.url)[0] == 0
+    assert "Zoë B" not in voices("list", "--url", daemon.url)[1]
+
+
+@pytest.mark.parametrize("on_server", [False, True])
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        (["add", "ann", __file__], "--consent"),
+        (["add", "ann", "missing.wav", "--consent", CONSENT], "missing.wav"),
+        (["add", "ann", __file__, "--consent", CONSENT], "audio"),
+        (["add", "../ann", __file__, "--consent", CONSENT], "cannot name"),
+        (["remove", "hazel"], "bundled"),
+        (["remove", "a?x"], "Unknown voice"),
+        (["rename"], "remove"),
+    ],
+)
+def test_a_mistake_is_one_line(voices, daemon, tmp_path, words, hint, on_server):
+    status, [line] = voices(*words, *(["--url", daemon.url] if on_server else ["--voices", tmp_path]))
+    assert (status, hint in line) == (2, True)

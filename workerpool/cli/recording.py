@@ -1,0 +1,94 @@
+"""The audio file that `say` writes, and its progress bar."""
+
+import contextlib
+import fcntl
+import io
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from workerpool.audio import Encoding, FileEncoder
+from workerpool.errors import TTSError
+from workerpool.messages import SAMPLE_BYTES, SAMPLE_RATE
+
+
+class Recording:
+    """Opened at the first audio, so that a run that fails early leaves an older file alone.
+
+    However its `with` block is left, the file is finished and plays. No path means standard output.
+    """
+
+    def __init__(self, path: Path | None, encoding: Encoding, expected_seconds: float) -> None:
+        self.name = str(path or "standard output")
+        self.seconds = 0.0
+        self._path, self._encoding, self._expected = path, encoding, expected_seconds / encoding.speed
+        self._open: tuple[BinaryIO, FileEncoder] | None = None
+        console = Console(stderr=True)
+        self._bar = Progress(
+            *(TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+            disable=not console.is_terminal,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("waiting", total=None)
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._open:
+                file, encoder = self._open
+                with writing(self.name), file:
+                    encoder.close()
+        finally:
+            if not self._bar.disable:
+                self._bar.stop()
+
+    def tell(self, stage: str) -> None:
+        self._bar.update(self._task, description=stage)
+
+    def write(self, pcm: bytes) -> None:
+        with writing(self.name):
+            if not self._open:
+                file = self._path.open("wb") if self._path else _standard_output()
+                self._open = file, FileEncoder(self._encoding, file)
+            file, encoder = self._open
+            encoder.write(pcm)
+            file.flush()
+        self.seconds += len(pcm) / SAMPLE_BYTES / SAMPLE_RATE / self._encoding.speed
+        total = max(self._expected, 1.02 * self.seconds)  # The true length is known only at the end.
+        self._bar.update(self._task, description=f"{self.length} spoken", completed=self.seconds, total=total)
+
+    @property
+    def length(self) -> str:
+        minutes, seconds = divmod(round(self.seconds), 60)
+        return f"{minutes} min {seconds} s" if minutes else f"{self.seconds:.1f} s"
+
+
+@contextlib.contextmanager
+def writing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TTSError(f"Cannot write to {name}: {error.strerror}.") from None
+
+
+class _AppendOnly(io.BufferedWriter):
+    def seekable(self) -> bool:
+        return False
+
+
+def _standard_output() -> BinaryIO:
+    """After `>>`, a header that was written again would land at the end."""
+    raw = io.FileIO(sys.stdout.fileno(), "w", closefd=False)
+    return _AppendOnly(raw) if fcntl.fcntl(raw, fcntl.F_GETFL) & os.O_APPEND else io.BufferedWriter(raw)

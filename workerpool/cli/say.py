@@ -1,0 +1,186 @@
+"""`workerpool say`: a text or a script into an audio file, here or on a server."""
+
+import argparse
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from workerpool.audio import Encoding, format_of
+from workerpool.cli import subtitles
+from workerpool.cli.flags import add_flags, settings_from, variable_of
+from workerpool.cli.recording import Recording, writing
+from workerpool.cli.remote import Remote
+from workerpool.cli.sources import Outcome, speak_here, speak_there
+from workerpool.errors import SetupError, TooLarge, TTSError
+from workerpool.options import MAX_TEXT_BYTES, Options
+from workerpool.pool import Pool
+from workerpool.settings import Settings, doc
+from workerpool.text import Script, decode_text, parse_script
+
+REQUEST_FLAGS = ("voice", "seed", "speed", "sample_rate", "max_seconds", "cfg_scale", "ddpm_steps")
+MAX_FILE_BYTES = 4 * MAX_TEXT_BYTES + 4  # As UTF-32.
+WORTH_COMPILING = 2_000  # Characters. A shorter text is spoken before a compiler would be done.
+
+
+class Say(msgspec.Struct, frozen=True):
+    file: Annotated[str | None, doc("Read the text from this file; `-` is standard input.")] = None
+    output: Annotated[str | None, doc("The audio file to write; `-` is standard output.")] = None
+    format: Annotated[str | None, doc("Audio format. Default: by the extension, or wav on standard output.")] = None
+    subtitles: Annotated[str | None, doc("Also write this .srt or .vtt file.")] = None
+    no_normalize: Annotated[bool, doc("Hand each turn to the model exactly as typed.")] = False
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "workerpool say [TEXT | --file SCRIPT] -o FILE [FLAGS]"
+    parser.add_argument("words", nargs="*", metavar="TEXT", help="What to say. Default: --file, or standard input.")
+    parser.add_argument("-o", dest="output", metavar="FILE", default=argparse.SUPPRESS, help="Short for --output.")
+    add_flags(parser, Say)
+    add_flags(parser, Options, "speech", skip=set(Options.__struct_fields__) - set(REQUEST_FLAGS))
+    add_flags(parser, Remote, "on a server")
+    add_flags(parser, Settings, "engine, without --url", skip=REQUEST_FLAGS)
+
+
+def run(args: argparse.Namespace) -> int:
+    say, remote = settings_from(args, Say), settings_from(args, Remote)
+    os.environ.pop(variable_of("api_key"), None)  # Workers inherit the environment.
+    output = _checked_output(say)
+    given = {name: _given(args, name) for name in REQUEST_FLAGS}
+    asked = Options.checked(given | {"text": _text(args.words, say.file), "normalize": not say.no_normalize})
+    encoding = Encoding(say.format or (format_of(output) if output else "wav"), asked.sample_rate, asked.speed)
+    script = parse_script(asked.text, asked.voice, normalize=asked.normalize)
+    # Encoding happens here in either case, as only a file that can seek gets its true length.
+    options = msgspec.structs.replace(asked, format="pcm", sample_rate=None, speed=1.0, stream=True)
+    recording = Recording(output, encoding, min(_expected_seconds(script), options.max_seconds or float("inf")))
+
+    if not remote.url:
+        speech = speak_here(*_local(args, options), recording.write, recording.tell)
+    elif stray := [name for name in Settings.__struct_fields__ if name not in REQUEST_FLAGS and hasattr(args, name)]:
+        raise SetupError(f"--{stray[0]} is for a local engine; drop it, or drop --url")
+    else:
+        speech = speak_there(remote, options, recording.write)
+    try:
+        with recording:
+            outcome = asyncio.run(_until_signalled(speech))
+    except TTSError:
+        if recording.seconds:
+            _tell(f"{recording.name} is incomplete.")
+        raise
+    if isinstance(outcome, signal.Signals):
+        _tell(
+            f"Interrupted; {recording.name} has the first {recording.length}." if recording.seconds else "Interrupted."
+        )
+        return 128 + outcome
+    if say.subtitles:
+        _write_subtitles(Path(say.subtitles), script, outcome, encoding.speed)
+    return _report(outcome, recording)
+
+
+def _given(args: argparse.Namespace, name: str) -> str | None:
+    return getattr(args, name, os.environ.get(variable_of(name)) or None)
+
+
+def _checked_output(say: Say) -> Path | None:
+    """A run can take hours, so find out now whether its results can be kept. None is standard output."""
+    if not say.output:
+        raise SetupError("Name the audio file with -o, as in `-o speech.wav`; `-o -` is standard output.")
+    if say.output == "-" and sys.stdout.isatty():
+        raise SetupError("Standard output is a terminal; pipe it to a player, or give -o a file.")
+    if say.subtitles is not None and Path(say.subtitles).suffix.lower() not in subtitles.EXTENSIONS:
+        raise SetupError("--subtitles: end the name in .srt or .vtt")
+    taken = {os.path.realpath(say.file)} if say.file else set()
+    for name in filter(None, (say.output != "-" and say.output, say.subtitles)):
+        path = Path(os.path.realpath(name))
+        if str(path) in taken:
+            raise SetupError(f"{name!r} is named twice, and would be overwritten; give each file its own name.")
+        taken.add(str(path))
+        try:
+            if path.is_dir() or not path.parent.is_dir():
+                raise SetupError(f"Cannot write {name!r}: name a file in a folder that exists.")
+            if not os.access(name if Path(name).exists() else path.parent, os.W_OK):
+                raise SetupError(f"Cannot write {name!r}: it is read-only; choose another place.")
+        except OSError as error:
+            raise SetupError(f"Cannot write {name!r}: {error.strerror}.") from None
+    return None if say.output == "-" else Path(say.output)
+
+
+def _text(words: list[str], file: str | None) -> str:
+    if words and file:
+        raise SetupError("Give the text or --file, not both.")
+    if words and words != ["-"]:
+        return " ".join(words)
+    if not words and not file and sys.stdin.isatty():
+        raise SetupError("Give the text to speak: as an argument, with --file, or on standard input.")
+    try:
+        with Path(file).open("rb") if file and file != "-" else sys.stdin.buffer as source:
+            data = source.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise SetupError(f"--file: cannot read {file!r}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise TooLarge("The text is over 1 MiB; split it into parts.")
+    return decode_text(data)
+
+
+def _expected_seconds(script: Script) -> float:
+    return sum(part.pause + sum(subtitles.usual_seconds(turn.text) for turn in part.turns) for part in script.passages)
+
+
+def _local(args: argparse.Namespace, options: Options) -> tuple[Pool, Options]:
+    """A pool for one caller, who may take their time. Here a lone voice may be a file."""
+    suited = {"batch_per_worker": 1, "reader_timeout": 1e9, "no_compile": len(options.text) < WORTH_COMPILING}
+    changes: dict[str, Any] = {name: value for name, value in suited.items() if _given(args, name) is None}
+    if isinstance(options.voice, str) and os.path.isfile(options.voice):  # noqa: PTH113 (never raises)
+        changes["voice"] = options.voice
+    pool = Pool(msgspec.structs.replace(settings_from(args, Settings, skip=REQUEST_FLAGS), **changes))
+    return pool, msgspec.structs.replace(options, voice=pool.library.default_name) if "voice" in changes else options
+
+
+async def _until_signalled(speech: Coroutine[Any, Any, Outcome]) -> Outcome | signal.Signals:
+    """A signal stops the speech between two writes, never inside one. A second signal ends the process."""
+    task, caught = asyncio.create_task(speech), []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        numbers.append(signal.SIGHUP)
+
+    def on_signal(number: int, _: object) -> None:
+        caught.append(signal.Signals(number))
+        signal.signal(number, signal.SIG_DFL)
+        task.get_loop().call_soon_threadsafe(task.cancel)
+
+    before = {number: signal.signal(number, on_signal) for number in numbers}
+    try:
+        return await task
+    except asyncio.CancelledError:
+        return caught[0]
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _write_subtitles(path: Path, script: Script, outcome: Outcome, speed: float) -> None:
+    if any(caption.text is None for caption in outcome.captions):
+        _tell(f"The model's marks do not match the turns, so times in {path} are estimated.")
+    cues = subtitles.cues(script, outcome.captions, whole=outcome.ending == "stop")
+    with writing(str(path)):
+        path.write_text(subtitles.render(cues, path.suffix.lower(), speed), encoding="utf-8")
+
+
+def _report(outcome: Outcome, recording: Recording) -> int:
+    wrote = f"Wrote {recording.length} to {recording.name}, with seed {outcome.seed}"
+    match outcome.ending:
+        case "stop":
+            _tell(f"{wrote}.")
+        case "limit":
+            _tell(f"{wrote}. It reached the length limit of --max_seconds, so the text may be unfinished.")
+        case "guard":
+            _tell(f"{wrote}. The model ran to its length limit, so the text may be unfinished. Try another --seed.")
+    return 1 if outcome.ending == "guard" else 0
+
+
+def _tell(message: str) -> None:
+    print("workerpool:", message, file=sys.stderr)

@@ -1,0 +1,85 @@
+"""`workerpool voices`: the voice library, in a folder here or on a server."""
+
+import argparse
+import asyncio
+from pathlib import Path
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+
+from workerpool.audio import MAX_SAMPLE_BYTES, VoiceLibrary
+from workerpool.audio.folder import check_entry
+from workerpool.cli.flags import add_flags, settings_from
+from workerpool.cli.remote import Remote
+from workerpool.errors import SetupError
+from workerpool.http.voices import Voices
+from workerpool.settings import Settings
+
+ROUTE = "/v1/audio/voices"
+_ENGINE_FLAGS = set(Settings.__struct_fields__) - {"voices"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="list|add|remove")
+    listing = actions.add_parser("list", help="Print the names, one a line (the default).", allow_abbrev=False)
+    adding = actions.add_parser("add", help="Add a voice, or replace the one of that name.", allow_abbrev=False)
+    adding.add_argument("name")
+    adding.add_argument("sample", type=Path, help="An audio file: about 10 seconds of one person.")
+    adding.add_argument("--consent", required=True, metavar="STATEMENT", help="Who agreed to the use of this voice.")
+    removing = actions.add_parser("remove", help="Delete a voice and its consent statement.", allow_abbrev=False)
+    removing.add_argument("name")
+    for each in parser, listing, adding, removing:
+        add_flags(each, Settings, skip=_ENGINE_FLAGS)
+        add_flags(each, Remote)
+
+
+def run(args: argparse.Namespace) -> int:
+    remote = settings_from(args, Remote)
+    if remote.url and hasattr(args, "voices"):
+        raise SetupError("--voices names a folder here and --url a server; keep one")
+    folder = settings_from(args, Settings, skip=_ENGINE_FLAGS).voices_folder
+    library = _ServersLibrary(remote) if remote.url else VoiceLibrary(folder)
+    match args.action:
+        case "add":
+            library.add(args.name, _read_sample(args.sample), args.consent)
+            print(f"Added {args.name} to {remote.url or folder}")
+        case "remove":
+            library.remove(args.name)
+            print(f"Removed {args.name} from {remote.url or folder}")
+        case _:
+            print(*library.names(), sep="\n")
+    return 0
+
+
+def _read_sample(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_SAMPLE_BYTES + 1)  # Enough for the library to see that it is too large.
+    except OSError as error:
+        raise SetupError(f"Cannot read the sample {str(path)!r}: {error.strerror}.") from None
+
+
+class _ServersLibrary:
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+
+    def names(self) -> list[str]:
+        async def ask() -> Voices:
+            async with self._remote.call("GET", ROUTE) as reply:
+                return msgspec.json.decode(await reply.read(), type=Voices)
+
+        return [voice.name for voice in asyncio.run(ask()).voices]
+
+    def add(self, name: str, data: bytes, consent: str) -> None:
+        check_entry(name, consent)
+        form = aiohttp.FormData({"name": name, "consent": consent})
+        form.add_field("audio_sample", data, filename="sample")
+        asyncio.run(self._change("POST", ROUTE, form))
+
+    def remove(self, name: str) -> None:
+        asyncio.run(self._change("DELETE", f"{ROUTE}/{quote(name, safe='', errors='surrogateescape')}"))
+
+    async def _change(self, method: str, path: str, form: aiohttp.FormData | None = None) -> None:
+        async with self._remote.call(method, path, data=form):
+            pass
