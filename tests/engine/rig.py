@@ -1,10 +1,13 @@
 """The real engine in the test's own process, stepped by hand."""
 
+import contextlib
 import itertools
 from collections import defaultdict
 from functools import cache
+from unittest import mock
 
 from workerpool.audio import VoiceLibrary
+from workerpool.engine.compilation import use_disk_cache
 from workerpool.engine.load import load_vibevoice
 from workerpool.messages import Audio, Failed, Finished, Start
 from workerpool.options import Options
@@ -12,6 +15,17 @@ from workerpool.pool import Order
 from workerpool.settings import Settings
 
 library = cache(VoiceLibrary)
+use_disk_cache()  # Before any test imports Inductor, so that all share what the daemons compiled.
+
+
+@contextlib.contextmanager
+def bfloat16_products():
+    """Load as for a GPU: torch's own product, with bfloat16 inputs and KV, even where a CPU must emulate them."""
+    with (
+        mock.patch("workerpool.engine.budget.cpu_has_bfloat16", lambda: True),
+        mock.patch("workerpool.model.panels.available", lambda: False),
+    ):
+        yield
 
 
 class Rig:

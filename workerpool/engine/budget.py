@@ -60,7 +60,7 @@ def choose_placement(start: Start, device: torch.device, checkpoint: Checkpoint)
 def _is_safe(dtype: torch.dtype, device: torch.device) -> bool:
     """float16 can overflow to NaN in this model, and emulated bfloat16 is slow."""
     if dtype == torch.bfloat16 and device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return dtype != torch.float16
 
 

@@ -19,7 +19,9 @@ class Mismatch(Exception):
     """A fast path does not give its plain form's result."""
 
 
-def check_close(name: str, fast: Tensor | Sequence[Tensor], plain: Tensor | Sequence[Tensor], dtype: torch.dtype) -> None:
+def check_close(
+    name: str, fast: Tensor | Sequence[Tensor], plain: Tensor | Sequence[Tensor], dtype: torch.dtype
+) -> None:
     tolerance = 1e-3 if dtype == torch.float32 else 5e-2
     for got, wanted in zip(*([x] if isinstance(x, Tensor) else x for x in (fast, plain)), strict=True):
         error, size = (got.float() - wanted.float()).norm(), wanted.float().norm()
@@ -51,17 +53,19 @@ def compile_model(model: VibeVoice, warm_up: Callable[[], None]) -> bool:
     modules = [*model.language.inputs, *model.language.outputs, model.head.step, *blocks]
     regions = [Region(module, model.language.dtype) for module in modules]
     for module, region in zip(modules, regions, strict=True):
-        module.forward = region
+        vars(module)["forward"] = region
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     try:
-        with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # One row is no special case.
-            warm_up()
+        warm_up()
+        if torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs:
+            raise Mismatch("the environment has switched torch.compile off")
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
         log.warning("Running eagerly, as compilation failed (--no_compile skips it): %s", reason)
         for module in modules:
-            del module.forward
+            del vars(module)["forward"]
         return False
     for region in regions:
         region.checking = False
@@ -70,12 +74,12 @@ def compile_model(model: VibeVoice, warm_up: Callable[[], None]) -> bool:
 
 
 def _configure() -> None:
-    import torch._inductor.config
     import torch.fx.experimental._config
 
     torch._dynamo.config.recompile_limit = 32  # Block has a shape for each stage of two codecs.
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     torch.fx.experimental._config.use_duck_shape = False
+    torch.fx.experimental._config.backed_size_oblivious = True  # One row is no special case.
 
 
 def use_disk_cache() -> None:

@@ -119,8 +119,8 @@ def _measure(run: Callable[[int], None], most: int) -> Cost:
         return min(times)
 
     full, one = seconds(most), seconds(1)
-    each = max((full - one) / max(most - 1, 1), one / 1000)
-    return Cost(max(one - each, 0), each)
+    each = max((full - one) / max(most - 1, 1), one / most / 10)
+    return Cost(max(one - each, one / 10), each)
 
 
 @contextlib.contextmanager

@@ -99,6 +99,8 @@ def _load_with_heartbeat(load: Callable[[Report], Engine], send: Send) -> Engine
 def _tune_process(start: Start) -> None:
     """Before torch is imported, since it reads these once."""
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // start.sharers)))
+    # By default an OpenMP thread spins for milliseconds, on the core that a descheduled partner needs.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # Even a frozen worker dies with the front.

@@ -19,20 +19,23 @@ SHARE = 0.7  # Of a time limit that a step is planned to use, since its cost is 
 
 @dataclass
 class Cost:
-    """Seconds that a step takes for its size: a line measured at start-up, scaled to follow the machine."""
+    """Seconds that a step takes for its size: a line that is measured at start-up, and then follows the machine."""
 
     fixed: float
     each: float
-    drift: float = 1.0
 
     def seconds(self, size: int) -> float:
-        return self.drift * (self.fixed + self.each * size) if size else 0.0
+        return self.fixed + self.each * size if size else 0.0
 
     def size(self, seconds: float) -> int:
-        return max(0, math.floor((seconds / self.drift - self.fixed) / self.each))
+        return max(0, math.floor((seconds - self.fixed) / self.each))
 
     def observe(self, size: int, seconds: float) -> None:
-        self.drift *= min(seconds / self.seconds(size), 4) ** 0.3
+        """Each term takes the blame for an error in proportion to its part in the estimate."""
+        estimate = self.seconds(size)
+        error, share = min(max(seconds / estimate, 0.25), 4), self.fixed / estimate
+        self.fixed *= error ** (0.4 * share)
+        self.each *= error ** (0.4 * (1 - share))
 
 
 @dataclass(eq=False)

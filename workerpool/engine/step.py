@@ -48,7 +48,7 @@ class Step:
         self.captured: Pieces | None = None
 
     def begin(self, slot: int) -> None:
-        """Nothing of the slot's last owner is left, not even a NaN. KV needs no clearing: it is never read unwritten."""
+        """Leave nothing of the slot's last owner, not even a NaN. KV needs no clearing: none is read unwritten."""
         self.inputs[slot] = self.model.language.control_embeddings[Control.SPEECH_START]
         self.silence(slot)
 
@@ -77,7 +77,9 @@ class Step:
 
     def upload(self, rows: Sequence[Row]) -> tuple[Tensor, ...]:
         """slots [rows]; starts and pasts [2 * rows], the branches side by side; steps, cfg_scale, noise."""
-        integers = [(r.slot, r.steps, r.positive.start, r.negative.start, r.positive.past, r.negative.past) for r in rows]
+        integers = [
+            (r.slot, r.steps, r.positive.start, r.negative.start, r.positive.past, r.negative.past) for r in rows
+        ]
         table = torch.tensor(integers).to(self.model.device)
         cfg_scale = torch.tensor([row.cfg_scale for row in rows], dtype=torch.float32).to(self.model.device)
         noise = torch.stack([row.noise for row in rows]).to(self.model.device)

@@ -39,8 +39,8 @@ class AttentionOutput(nn.Module):
 
     def forward(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.out(attended.flatten(1).float())
-        x = x + self.mlp(self.norm(x))
-        return x
+        y: Tensor = self.mlp(self.norm(x))
+        return x + y
 
 
 class LanguageModel(nn.Module):

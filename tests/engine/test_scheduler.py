@@ -1,0 +1,161 @@
+"""The scheduler on a fake clock, with steps that take exactly what their costs say."""
+
+import itertools
+import random
+from collections import defaultdict
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from workerpool.engine.scheduler import STARVED, Cost, Read, Scheduler, Task
+from workerpool.messages import FRAME_SECONDS
+
+FAST = (0.015, 0.006), (0.005, 0.001)  # Seconds for speaking and for reading: fixed, and for each.
+SLOW = (0.130, 0.100), (0.070, 0.017)
+
+
+class Machine:
+    def __init__(self, costs, batch=32, places=10**6):
+        self.scheduler = Scheduler(batch, places, *(Cost(*cost) for cost in costs))
+        self.now, self.batches = 0.0, []
+        self.frames, self.wanted, self.arrived = defaultdict(list), {}, {}
+        self._arrivals = []
+
+    def arrive(self, at, *, live, frames=40, unread=32, places=100):
+        task = Task(len(self.wanted), live, places, unread, served_at=at)
+        self.wanted[task], self.arrived[task] = frames, at
+        self._arrivals.append(task)
+        return task
+
+    def run(self, check=lambda: None):
+        scheduler, arrivals = self.scheduler, sorted(self._arrivals, key=self.arrived.get)
+        while arrivals or scheduler.admitted or scheduler.waiting:
+            while arrivals and self.arrived[arrivals[0]] <= self.now:
+                scheduler.add(arrivals.pop(0))
+            scheduler.admit()
+            check()
+            plan = scheduler.plan(self.now)
+            if plan is None:
+                assert not scheduler.admitted, "it idles while there is work"
+                self.now = self.arrived[arrivals[0]]
+            elif isinstance(plan, Read):
+                self._read(plan)
+            else:
+                self._speak(plan.tasks)
+
+    def _read(self, plan):
+        self.now += self.scheduler.reading.seconds(left := min(plan.units, sum(task.unread for task in plan.tasks)))
+        for task in plan.tasks:
+            if taken := min(left, task.unread):
+                task.unread, task.served_at, left = task.unread - taken, self.now, left - taken
+
+    def _speak(self, tasks):
+        self.now += self.scheduler.speaking.seconds(len(tasks))
+        self.batches.append(len(tasks))
+        for task in tasks:
+            task.served_at = self.now
+            self.scheduler.heard(task, FRAME_SECONDS, self.now)
+            self.frames[task].append(self.now)
+            if len(self.frames[task]) == self.wanted[task]:
+                self.scheduler.remove(task)
+
+    def first_audio(self, task):
+        return self.frames[task][0] - self.arrived[task]
+
+    def stalls(self, task):
+        return sum(time > self.frames[task][0] + n * FRAME_SECONDS for n, time in enumerate(self.frames[task]))
+
+    def longest_gap(self, task):
+        return max(later - earlier for earlier, later in itertools.pairwise(self.frames[task]))
+
+
+@pytest.mark.parametrize("costs", [FAST, SLOW])
+def test_whole_files_run_in_full_batches(costs):
+    machine = Machine(costs, batch=8)
+    for _ in range(8):
+        machine.arrive(0, live=False)
+    machine.run()
+    assert len(machine.batches) <= 42
+
+
+def test_live_streams_are_batched_on_a_machine_too_slow_for_any_of_them():
+    machine = Machine(SLOW, batch=8)
+    for _ in range(8):
+        machine.arrive(0, live=True)
+    machine.run()
+    assert len(machine.batches) <= 43
+
+
+def test_beside_saturating_whole_files_streams_start_soon_and_never_stall():
+    def p95_and_machine(files):
+        machine, draw = Machine(FAST), random.Random(0)
+        books = [machine.arrive(0, live=False, frames=400, unread=300) for _ in range(files)]
+        times = itertools.accumulate(draw.expovariate(0.7) for _ in range(40))
+        streams = [machine.arrive(at, live=True) for at in (0, *times)]
+        machine.run()
+        assert sum(map(machine.stalls, streams)) == 0
+        assert all(machine.longest_gap(book) < 2 * STARVED for book in books)
+        return sorted(map(machine.first_audio, streams))[38]
+
+    assert p95_and_machine(files=32) <= 2 * p95_and_machine(files=0)
+
+
+@pytest.mark.parametrize("live", [True, False])
+@pytest.mark.parametrize("costs", [FAST, SLOW])
+def test_a_long_prompt_at_most_doubles_a_running_streams_frames(costs, live):
+    machine = Machine(costs)
+    stream = machine.arrive(0, live=True, frames=3000)
+    script = machine.arrive(2, live=live, unread=8000, frames=1)
+    machine.run()
+    assert machine.frames[script][0] < machine.frames[stream][-1]
+    assert machine.longest_gap(stream) <= 2 * machine.scheduler.speaking.seconds(1)
+
+
+def test_whole_files_finish_though_streams_overload_the_worker():
+    machine = Machine(FAST, batch=30)
+    streams = [machine.arrive(0, live=True, frames=600) for _ in range(40)]
+    book = machine.arrive(1, live=False, frames=10, unread=5)
+    machine.run()
+    assert machine.frames[book][-1] < min(machine.frames[stream][-1] for stream in streams)
+
+
+def test_short_requests_pass_one_that_waits_for_memory_but_cannot_starve_it():
+    machine = Machine(FAST, places=1000)
+    first = machine.arrive(0, live=False, places=600, frames=200)
+    second = machine.arrive(0.1, live=False, places=950)
+    shorts = [machine.arrive(0.2 + 0.3 * index, live=False, frames=30) for index in range(100)]
+    machine.run()
+    assert machine.frames[shorts[0]][-1] < machine.frames[first][-1] < machine.frames[second][0]
+    assert machine.frames[second][0] < machine.frames[first][-1] + 2 < machine.arrived[shorts[-1]]
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    st.sampled_from([FAST, SLOW]),
+    st.integers(1, 6),
+    st.lists(st.tuples(st.floats(0, 5), st.booleans(), st.integers(1, 20), st.integers(0, 400), st.integers(1, 1000))),
+)
+def test_everything_finishes_and_no_place_has_two_owners(costs, batch, arrivals):
+    machine = Machine(costs, batch, places=1000)
+    for at, live, frames, unread, places in arrivals:
+        machine.arrive(at, live=live, frames=frames, unread=unread, places=places)
+
+    def check():
+        edges = [
+            edge
+            for task in sorted(machine.scheduler.admitted, key=lambda task: task.start)
+            for edge in (task.start, task.start + task.places)
+        ]
+        assert [0, *edges, 1000] == sorted([0, *edges, 1000])
+
+    machine.run(check)
+    assert {task: len(times) for task, times in machine.frames.items()} == machine.wanted
+    assert max(machine.batches, default=0) <= batch
+
+
+def test_a_cost_recovers_from_a_start_up_on_a_busy_machine():
+    cost = Cost(fixed=20, each=0.01)
+    for size in itertools.islice(itertools.cycle([1, 8, 32]), 150):
+        cost.observe(size, 0.1 + 0.05 * size)
+    assert [cost.seconds(1), cost.seconds(32)] == pytest.approx([0.15, 1.7], rel=0.1)

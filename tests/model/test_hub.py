@@ -1,0 +1,95 @@
+"""Models by name, from a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests import parity
+from tests.support import Daemon, free_port
+
+COMMIT = "c" * 40
+FILES = {path.name: path.read_bytes() for path in parity.CHECKPOINT.iterdir()}
+REPOSITORIES = {
+    "maker/voice": {name: data for name, data in FILES.items() if name.startswith(("model", "config", "preprocessor"))},
+    "Qwen/Qwen2.5-1.5B": {"tokenizer.json": FILES["tokenizer.json"], "model.safetensors": b"gigabytes"},
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/")
+        name, rest = "/".join(parts[:2]), parts[2:]
+        files = REPOSITORIES.get(name)
+        if files is None:
+            return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        if rest[:1] == ["resolve"]:
+            self.server.fetched.add((name, rest[-1]))
+            data = files[rest[-1]]
+            return self.reply(200, data, {"ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": COMMIT})
+        if rest[:1] == ["tree"]:
+            tree = [
+                {"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()}
+                for n, d in files.items()
+            ]
+            return self.reply(200, json.dumps(tree).encode(), {})
+        info = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+        return self.reply(200, json.dumps(info).encode(), {})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for header in (headers | {"Content-Length": str(len(body))}).items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.fetched = set()
+        server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_name_is_downloaded_with_qwens_tokenizer_alone_and_then_needs_no_network(hub):
+    case = parity.CASES[1]
+    with Daemon("--voices", parity.VOICES, model="maker/voice", env=hub.env) as daemon:
+        assert parity.score(case, daemon.tts(**parity.options(case)).body) >= 60
+        assert "Downloading" in daemon.log
+    assert {file for name, file in hub.fetched if name.startswith("Qwen")} == {"tokenizer.json"}
+    with Daemon(model="maker/voice", env=hub.env | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}) as daemon:
+        assert daemon.call("/ready").status == 200
+
+
+@pytest.mark.parametrize(
+    ("flags", "offline", "advice"),
+    [
+        (["--model", "maker/missing"], False, "give --model a local folder"),
+        (["--model", "maker/voice"], True, "give --model a local folder"),
+        (["--model", "./no/such/folder"], False, "neither a folder nor a hub name"),
+        (["--model", "random", "--memory_per_worker", "2GiB"], False, "may use 2.0 GiB, but needs 5.0 GiB"),
+        (["--model", "random", "--device", "cuda:99"], False, "try --device cpu"),
+    ],
+)
+def test_a_model_that_cannot_be_had_or_held_is_one_line_of_advice(hub, flags, offline, advice):
+    env = os.environ | hub.env | ({"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"} if offline else {})
+    command = [sys.executable, "-m", "workerpool", "--port", str(free_port()), *flags]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert advice in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,43 @@
+"""Upstream's audio, through /tts."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests import parity
+from tests.support import Daemon
+
+LAYOUTS = {"original": lambda *same: same, "untied": parity.untied, "transformers": parity.transformers_layout}
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_case_alone_and_in_a_mixed_batch(layout, mode, tmp_path):
+    model = parity.CHECKPOINT if layout == "original" else parity.rewritten(tmp_path, LAYOUTS[layout])
+    flags = "--voices", parity.VOICES, "--batch_per_worker", 8
+    with Daemon(*flags, model=model, compiled=mode == "compiled") as daemon:
+
+        def score(case):
+            reply = daemon.tts(**parity.options(case))
+            assert (reply.status, reply.headers["X-Finish-Reason"]) == (200, "stop")
+            return parity.score(case, reply.body)
+
+        assert daemon.health()["worker_states"][0]["mode"] == mode
+        with ThreadPoolExecutor(len(parity.CASES)) as threads:
+            assert min(threads.map(score, parity.CASES)) >= 60
+        metrics = dict(
+            line.split()
+            for line in daemon.call("/metrics").body.decode().splitlines()
+            if "_batch_size_" in line and "#" not in line
+        )
+        assert float(metrics["workerpool_batch_size_sum"]) > 2 * float(metrics["workerpool_batch_size_count"])
+        assert min(map(score, parity.CASES)) >= 60
+
+
+def test_without_a_compiler_it_warns_and_still_speaks_right(tmp_path):
+    env = {"CXX": str(tmp_path / "missing"), "XDG_CACHE_HOME": str(tmp_path), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    with Daemon("--voices", parity.VOICES, model=parity.CHECKPOINT, compiled=True, env=env) as daemon:
+        assert daemon.health()["worker_states"][0]["mode"] == "eager"
+        assert "Running eagerly" in daemon.log
+        assert "Install g++" in daemon.log
+        assert parity.score(parity.CASES[2], daemon.tts(**parity.options(parity.CASES[2])).body) >= 60

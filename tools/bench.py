@@ -1,0 +1,189 @@
+"""workerpool, through HTTP, beside `vibevoice` and transformers, on the same full-size random weights.
+
+    python -m tools.bench [--device cuda] [--requests 1 8 32] [--rounds 2] [--plot docs/throughput.png]
+
+The contenders take turns, one in memory at a time, so run it on an otherwise idle machine.
+It needs `pip install --group bench`.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from statistics import median
+
+import psutil
+import soundfile
+
+from tests.support import Daemon
+from tools import upstream
+from workerpool.audio import BUNDLED_FOLDER
+from workerpool.loadtest.client import Client
+from workerpool.loadtest.texts import STANDARD_SECONDS, standard_texts
+from workerpool.messages import FRAME_SECONDS
+from workerpool.settings import cache_folder
+
+FRAMES = 40
+VOICE = "standard"
+OURS = {
+    "workerpool": [],
+    "workerpool:int8": ["--quantize", "int8"],
+    "workerpool:4x8": ["--workers", "4", "--batch_per_worker", "8"],
+}
+
+
+@dataclass
+class Figures:
+    throughput: float  # Seconds of audio a second.
+    first: float  # Seconds to the first frame, for the median request.
+    frame: float  # Seconds, with every request running.
+
+
+def random_model(name: str, *flags: str) -> Path:
+    folder = cache_folder() / "benchmark" / name
+    if not (folder / "config.json").exists():
+        subprocess.run([sys.executable, "-m", "tools.random_model", folder, *flags], check=True)
+    return folder
+
+
+@contextlib.contextmanager
+def peak_memory(pid: int) -> Iterator[list[float]]:
+    """The most GiB (PSS) that a process and its children hold. Each reading walks their pages, so they are rare."""
+    peak, done = [0.0], threading.Event()
+
+    def read() -> None:
+        with contextlib.suppress(psutil.Error):
+            family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+            peak[0] = max(peak[0], sum(process.memory_full_info().pss for process in family) / 2**30)
+
+    def watch() -> None:
+        while not done.wait(5):
+            read()
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield peak
+    done.set()
+    read()
+
+
+async def send(url: str, texts: list[str], seconds: float = STANDARD_SECONDS) -> Figures:
+    async with Client(url) as client:
+        records = await client.send(texts, voice=VOICE, max_seconds=seconds)
+    assert not any(record.error for record in records), records
+    all_running = max(record.chunks[0][0] for record in records), min(record.chunks[-1][0] for record in records)
+    times = [[came for came, _ in record.chunks if all_running[0] <= came <= all_running[1]] for record in records]
+    frame = median((each[-1] - each[0]) / (len(each) - 1) for each in times if each[1:]) if any(t[1:] for t in times) else float("nan")
+    throughput = sum(record.audio_seconds for record in records) / max(record.ended for record in records)
+    return Figures(throughput, median(record.ttfb for record in records), frame)
+
+
+def ours(name: str, model: Path, device: str, voices: Path, batches: list[list[str]]) -> list[Figures]:
+    began = time.monotonic()
+    starting = Daemon("--device", device, "--voices", voices, *OURS[name], model=model, compiled=True)
+    with peak_memory(starting.process.pid) as loading:
+        daemon = starting.__enter__()
+    with contextlib.ExitStack() as stack:
+        stack.push(daemon)
+        ready, workers = time.monotonic() - began, daemon.health()["worker_states"]
+        with peak_memory(daemon.process.pid) as serving:
+            asyncio.run(send(daemon.url, ["So that each worker knows the voice."] * len(workers), seconds=0.5))
+            figures = [asyncio.run(send(daemon.url, texts)) for texts in batches]
+    memory = f"{loading[0]:.1f} GiB while loading and {serving[0]:.1f} GiB while serving"
+    print(f"{name}: {workers[0]['mode']}, ready in {ready:.0f} s, {memory}", flush=True)
+    return figures
+
+
+def peer(name: str, model: Path, device: str, voices: Path, batches: list[list[str]], frames: int) -> list[Figures]:
+    """A peer takes its N requests as one batch. Frames past `frames` are counted at the median of the others."""
+    package, dtype = name.split(":")
+    task = {"peer": package, "dtype": dtype, "device": device, "model": str(model), "frames": frames}
+    task |= {"voice": str(voices / f"{VOICE}.wav"), "batches": batches}
+    python, output = upstream.python() if package == "vibevoice" else sys.executable, voices / "peer.json"
+    subprocess.run([python, "-m", "tools.peers.timing", output], input=json.dumps(task), text=True, check=True)
+    return [
+        Figures(len(texts) * FRAMES * FRAME_SECONDS / (timed["first"] + (FRAMES - 1) * timed["frame"]), **timed)
+        for texts, timed in zip(batches, json.loads(output.read_text()), strict=True)
+    ]
+
+
+def report(results: dict[int, dict[str, Figures]]) -> None:
+    print(f"\n{'N':>3} {'':24}{'audio s/s':>10}{'first s':>9}{'frame ms':>9}   times the best peer's, in each")
+    for count, contenders in results.items():
+        peers = [figures for name, figures in contenders.items() if name not in OURS]
+        for name, each in contenders.items():
+            line = f"{count:3} {name:24}{each.throughput:10.3f}{each.first:9.2f}{1000 * each.frame:9.0f}"
+            if peers and name in OURS:
+                line += f"{each.throughput / max(p.throughput for p in peers):8.1f}"
+                line += f"{min(p.first for p in peers) / each.first:6.1f}{min(p.frame for p in peers) / each.frame:6.1f}"
+            print(line, flush=True)
+
+
+def plot(results: dict[int, dict[str, Figures]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 2.8), layout="constrained")
+    names = list(dict.fromkeys(name for contenders in results.values() for name in contenders))
+    panels = figure.subplots(1, len(results), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (count, contenders) in zip(panels, results.items(), strict=True):
+        colours = ["#2563eb" if name in OURS else "#9ca3af" for name in contenders]
+        bars = axes.barh(list(map(names.index, contenders)), [f.throughput for f in contenders.values()], color=colours)
+        axes.bar_label(bars, fmt="%.2f", padding=3)
+        axes.set(title=f"{count} at once", yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.4, -0.6))
+        axes.margins(x=0.2)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("seconds of audio a second", fontsize="medium")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--requests", type=int, nargs="+", default=[1, 8, 32])
+    parser.add_argument("--rounds", type=int, default=1, help="the median of this many is reported")
+    parser.add_argument("--peer_frames", type=int, default=6, help="frames that a peer really makes, up to 40")
+    parser.add_argument(
+        "--contenders",
+        nargs="+",
+        default=["vibevoice:bfloat16", "workerpool", "transformers:bfloat16", "workerpool:int8"],
+        help=f"{', '.join(OURS)}, or a peer and its type; add @1,8 to run one at those N only",
+    )
+    parser.add_argument("--plot", type=Path)
+    parser.add_argument("--no_profile", action="store_true", help="skip the parts of a frame and the machine's limits")
+    args = parser.parse_args()
+    model, texts = random_model("full"), standard_texts()
+    batches = {count: list(itertools.islice(texts, count)) for count in args.requests}
+    rounds: dict[int, dict[str, list[Figures]]] = {count: defaultdict(list) for count in args.requests}
+    with tempfile.TemporaryDirectory() as scratch:
+        samples, rate = soundfile.read(BUNDLED_FOLDER / "hazel.wav", dtype="int16")
+        soundfile.write(Path(scratch, f"{VOICE}.wav"), samples[: 10 * rate], rate)
+        for contender in args.contenders * args.rounds:
+            name, _, only = contender.partition("@")
+            counts = list(map(int, only.split(","))) if only else args.requests
+            task = name, model, args.device, Path(scratch), [batches[count] for count in counts]
+            measured = ours(*task) if name in OURS else peer(*task, args.peer_frames)
+            for count, figures in zip(counts, measured, strict=True):
+                print(f"{name} at {count}: {figures}", flush=True)
+                rounds[count][name].append(figures)
+    results = {
+        count: {name: Figures(*map(median, zip(*map(astuple, each), strict=True))) for name, each in named.items()}
+        for count, named in rounds.items()
+    }
+    report(results)
+    if args.plot:
+        plot(results, args.plot)
+    if not args.no_profile:
+        subprocess.run([sys.executable, "-m", "tools.profile_frame", "--model", model, "--device", args.device], check=True)
+
+
+if __name__ == "__main__":
+    main()
