@@ -1,0 +1,53 @@
+"""`workerpool plan`: from a topology to the commands, units and proxy configuration that start it."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from workerpool.cli.plan.haproxy import render_haproxy
+from workerpool.cli.plan.services import Service, plan_services
+from workerpool.cli.plan.topology import read_topology
+from workerpool.errors import SetupError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("topology", metavar="TOPOLOGY.toml", type=Path, help="The hosts, fronts and workers.")
+    parser.add_argument("--out", metavar="DIR", type=Path, help="Also write systemd units and haproxy.cfg here.")
+
+
+def run(args: argparse.Namespace) -> int:
+    proxy_file = args.out.absolute() / "haproxy.cfg" if args.out else Path("haproxy.cfg")
+    try:
+        topology = read_topology(args.topology)
+        services = plan_services(topology, proxy_file)
+        files = {f"{service.name}.service": service.unit for service in services}
+    except SetupError as error:
+        raise SetupError(f"{args.topology}: {error}") from None
+    notes = []
+    if topology.ray:
+        notes.append("Whoever reaches Ray's ports can run code on its nodes. Keep them on a private network.")
+    if len({front.host for front in topology.fronts.values()}) > 1:
+        notes.append("The fronts share voices only if their voice folder is one network mount.")
+    if topology.proxy:
+        files[proxy_file.name] = render_haproxy(topology, topology.proxy)
+    if args.out:
+        _write(args.out, files)
+    elif topology.proxy:
+        notes.append("Add --out DIR to write haproxy.cfg.")
+    print(*(f"# {note}" for note in notes), *map(_paragraph, services), sep="\n")
+    return 0
+
+
+def _paragraph(service: Service) -> str:
+    variables = [f"{name}={value}" for name, value in service.shell_environment.items()]
+    words = ["env", *variables, *service.command] if variables else service.command
+    return f"\n# {service.name} on {service.host}\n{shlex.join(words)}"
+
+
+def _write(folder: Path, files: dict[str, str]) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            (folder / name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise SetupError(f"--out: cannot write {error.filename or folder}: {error.strerror}") from None
