@@ -30,7 +30,7 @@ def render(results: Results) -> str:
 <title>Load test of {escape(results.model)}</title>
 <style>{Path(__file__).with_name("report.css").read_text(encoding="utf-8")}</style>
 <main>
-<header><h1>workerpool load test</h1><p>{escape(results.model)} · {escape(results.started)}</p></header>
+<header><h1>workerpool load test</h1><p>{escape(results.model)} · {results.started:%Y-%m-%d %H:%M %Z}</p></header>
 {_headlines(results)}
 {_errors(results)}
 <div class="pair">
@@ -57,7 +57,7 @@ def _headlines(results: Results) -> str:
     sent = sum(rung.requests for rung in results.rungs)
     tiles = (
         ("Best throughput", number(best.throughput), f"audio s/s, {best.title.lower()}"),
-        ("First audio", f"{alone.ttfb_ms.p50:,.0f} ms" if alone.ttfb_ms else "-", "one alone"),
+        ("First audio", f"{alone.ttfb_ms.p50:,.0f}" if alone.ttfb_ms else "-", "ms, one alone"),
         ("Live listeners", f"{results.listeners_held:,}", "held with no stall"),
         ("Errors", f"{results.errors.total():,}", f"in {sent:,} requests"),
     )

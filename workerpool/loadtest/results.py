@@ -5,6 +5,7 @@ import platform
 import re
 import subprocess
 from collections import Counter
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ class Worker(msgspec.Struct, frozen=True):
 
 
 class Results(msgspec.Struct, kw_only=True):
-    started: str
+    started: datetime
     url: str
     model: str
     workers: list[Worker]

@@ -50,7 +50,7 @@ async def run_load(load: LoadSettings, url: str, api_key: str | None, settings: 
             terminal.say(f"The warm-up failed. {warm_up.error}")
             return 1
         results = Results(
-            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            started=datetime.now(UTC).replace(microsecond=0),
             url=client.url,
             model=settings.model if settings else await _model(client),
             workers=workers,

@@ -94,7 +94,7 @@ export class Deck {
     $("deck").dataset.state = state === "paused" && !streaming ? take.state : state;
     setText($("deck-status"), status(this.#player));
     setText($("first-audio"), take.firstAudioMs === null ? "–" : duration(take.firstAudioMs));
-    setText($("pace"), take.pace ? `${take.pace.toFixed(take.pace < 10 ? 2 : 0)}× real time` : "–");
+    setText($("pace"), take.pace ? `${take.pace.toFixed(take.pace < 10 ? 2 : 0)}×` : "–");
     $("play").dataset.icon = state === "playing" ? "pause" : streaming && !take.length ? "wait" : "play";
     $("play").ariaLabel = { playing: "Pause", buffering: "Play now", paused: "Play" }[state];
     $("play").disabled = $("seek").disabled = !take.length;

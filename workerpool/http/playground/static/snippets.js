@@ -4,10 +4,10 @@ const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
 export function curl(url, request, keyed) {
   return [
-    `curl --fail ${shellWord(url)}`,
+    `curl ${shellWord(url)}`,
     ...(keyed ? ['-H "Authorization: Bearer $WORKERPOOL_API_KEY"'] : []),
     "-H 'Content-Type: application/json'",
-    "-o speech.wav",
+    "--fail -o speech.wav",
     `-d ${shellWord(JSON.stringify(request, null, 2).replaceAll("\n", "\n  "))}`,
   ].join(" \\\n  ");
 }

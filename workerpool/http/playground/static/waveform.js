@@ -20,9 +20,8 @@ export function drawWaveform(canvas, samples, position, span) {
   // These properties hold the theme's colours, resolved for light or dark.
   const { color: played, caretColor: made, outlineColor: empty } = getComputedStyle(canvas);
   levels.forEach((value, bar) => {
-    const middle = (bar + 0.5) * step;
     const tall = Math.max(BAR, (0.9 * height * value) / loudest);
-    pen.fillStyle = middle < position ? played : middle < samples.length ? made : empty;
+    pen.fillStyle = bar * step < position ? played : bar * step < samples.length ? made : empty;
     pen.beginPath();
     pen.roundRect(bar * PITCH, (height - tall) / 2, BAR, tall, BAR / 2);
     pen.fill();

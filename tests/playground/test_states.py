@@ -1,0 +1,131 @@
+"""The page against the real front, on a worker whose pace and faults the test decides."""
+
+import os
+import time
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.http.stage import FRAME, Stage
+from tests.playground.browser import played, visiting
+from workerpool.messages import Audio, Loading, Ready
+
+
+@pytest.fixture
+def stage():
+    with Stage() as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser, stage):
+    with visiting(browser, stage.url) as opened:
+        yield opened
+
+
+def begin(page, stage, text):
+    page.fill("#text", text)
+    page.click("#speak")
+    job = stage.job()
+    stage.begin(job)
+    expect(page.locator("#first-audio")).to_contain_text("s")
+    return job
+
+
+def test_a_fast_stream_plays_before_it_ends_and_escape_cancels_it(page, stage):
+    job = begin(page, stage, "Some words. " * 20)
+    stage.say(Audio(job.id, FRAME * 200))
+    expect(page.locator("#deck-status")).to_have_text("Playing while it is made")
+    expect(page.locator("#time")).not_to_contain_text("0:00 /")
+    page.keyboard.press("Escape")
+    stage.await_cancel(job)
+    expect(page.locator("#deck-status")).to_have_text("Stopped")
+
+
+def test_a_slow_stream_is_buffered_and_plays_without_a_gap(page, stage):
+    job = begin(page, stage, "Slow and steady.")
+    for frame in range(14):
+        time.sleep(0.3)
+        stage.say(Audio(job.id, FRAME))
+        if frame == 4:
+            expect(page.locator("#deck-status")).to_contain_text("slower than real time")
+    stage.end(job)
+    expect(page.locator("#deck-status")).to_have_text("Done")
+    assert played(page) == (FRAME * 15, 0)
+
+
+def test_a_stream_that_runs_dry_goes_on_from_the_same_sample(page, stage):
+    job = begin(page, stage, "Some words. " * 20)
+    page.get_by_label("Play now").click()
+    expect(page.locator("#deck-status")).to_have_text("Buffering")
+    rest = b"\x03\x04" * 5000
+    stage.say(Audio(job.id, rest))
+    stage.end(job)
+    expect(page.locator("#deck-status")).to_have_text("Done")
+    assert played(page) == (FRAME + rest, 1)
+
+
+def test_the_buffer_is_enough_at_any_steady_pace_and_small_at_a_fast_one(page):
+    outcomes = page.evaluate(
+        """async () => {
+          const { secondsToHold } = await import("/static/buffering.js");
+          return [0.1, 0.5, 0.8, 0.95, 1, 1.2, 5].map((pace) => {
+            let made = 0;
+            while (made < 60 && made < secondsToHold(pace, made, 60)) made += 1 / 7.5;
+            return [pace, made];
+          });
+        }"""
+    )
+    for pace, held in outcomes:
+        assert (60 - held) / pace < 60, "the last audio comes before it is due"
+        assert held < (0.5 if pace > 1.1 else 60 * (1 - pace) + 7)
+
+
+def test_a_cut_stream_is_an_error_and_its_audio_is_kept(page, stage):
+    stage.end(begin(page, stage, "Hello."), "guard")
+    expect(page.locator("#error")).to_contain_text("cut short")
+    with page.expect_download() as download:
+        page.click("#download")
+    assert download.value.suggested_filename == "speech-42-partial.wav"
+    assert download.value.path().read_bytes()[44:] == FRAME
+
+
+def test_the_strip_follows_the_server_from_loading_to_gone(browser):
+    with Stage(warm=False) as stage, visiting(browser, stage.url) as page:
+        stage.say(Loading("downloading", 0.25))
+        expect(page.locator("#loading-stage")).to_have_text("downloading: 25%")
+        expect(page.locator("#speak")).to_be_disabled()
+        stage.say(Ready(os.getpid(), "cpu", "compiled"))
+        page.click("#speak")
+        expect(page.locator("#loading")).to_be_hidden()
+        expect(page.locator("#queued")).to_have_text("1")
+        stage.begin(stage.job())
+        expect(page.locator("#workers")).to_have_text("cpu · compiled · 1 active")
+        stage.pool.stop()
+        stage.leave.set()
+        expect(page.locator("#server-status")).to_have_text("Not reachable")
+
+
+def test_it_asks_for_the_key_and_keeps_it_out_of_the_code(browser):
+    with Stage(prompted=False, api_key="open-sesame") as stage, visiting(browser, stage.url) as page:
+        page.fill("#key", "wrong")
+        page.keyboard.press("Enter")
+        expect(page.locator("#key-error")).to_contain_text("does not accept")
+        page.fill("#key", "open-sesame")
+        page.keyboard.press("Enter")
+        expect(page.locator("#key-dialog")).to_be_hidden()
+        page.reload()
+        page.click("#speak")
+        expect(page.locator("#deck-status")).to_have_text("Done")
+        expect(page.locator("#snippet")).to_contain_text("$WORKERPOOL_API_KEY")
+        assert "sesame" not in page.content()
+
+
+def test_the_policy_forbids_inline_code_and_markup_from_strings(browser, stage):
+    policy = stage.call("/").headers["Content-Security-Policy"]
+    assert "default-src 'none'" in policy
+    assert "unsafe" not in policy
+    with browser.new_page() as page:
+        page.goto(stage.url)
+        with pytest.raises(Exception, match="TrustedHTML"):
+            page.evaluate("document.body.innerHTML = '<b>bold</b>'")
