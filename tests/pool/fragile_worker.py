@@ -1,0 +1,22 @@
+"""The real worker, except that it dies on the word "Boom"."""
+
+import os
+
+from workerpool.engine.__main__ import load
+from workerpool.engine.process import run
+
+
+def load_fragile(start, report):
+    engine = load(start, report)
+    step = engine.step
+
+    def fragile_step():
+        if any("Boom" in run.job.passages[0].turns[0].text and run.samples for run in engine.runs.values()):
+            os._exit(1)
+        return step()
+
+    engine.step = fragile_step
+    return engine
+
+
+run(load_fragile)

@@ -1,0 +1,136 @@
+import asyncio
+import errno
+
+import pytest
+
+from tests.pool.puppets import Puppets
+from workerpool import Cancelled, EngineError, QueueFull, Unavailable
+from workerpool.messages import Accepted, Audio, Cancel, Pause, Prefilled
+from workerpool.pool import State
+from workerpool.pool.request import SECOND
+from workerpool.pool.worker import KILLED
+
+
+@pytest.mark.parametrize(("policy", "chosen"), [("least_loaded", 1), ("round_robin", 0)])
+def test_policies(policy, chosen):
+    pool = Puppets(workers=2, policy=policy)
+    first, second = pool.submit(), pool.submit()
+    assert [pool.holder(request).id for request in (first, second)] == [0, 1]
+    pool.finish(second)
+    assert pool.holder(pool.submit()).id == chosen
+
+
+def test_the_oldest_goes_first_and_streams_pass_files():
+    pool = Puppets(batch_per_worker=1)
+    running, older, newer, stream = pool.submit(), pool.submit(), pool.submit(), pool.submit(stream=True)
+    assert pool.holder(stream)
+    pool.finish(running)
+    assert (bool(pool.holder(older)), pool.dispatcher.queue) == (True, [newer])
+
+
+def test_the_queue_is_bounded_while_prefill_is_what_holds_it_up():
+    pool = Puppets(batch_per_worker=1, prefill_workers=1, max_queue=2)
+    for _ in range(3):
+        pool.submit()
+    with pytest.raises(QueueFull):
+        for _ in range(2):
+            pool.submit()
+
+
+def test_a_request_that_loses_its_decode_worker_is_prefilled_afresh():
+    pool = Puppets(batch_per_worker=1, prefill_workers=1)
+    decode, prefill = pool.workers
+    request = pool.submit()
+    pool.say(prefill, Prefilled(request.job.id, 1, b"kv"))
+    assert decode.link[-1].kv == b"kv"
+    pool.lose(decode)
+    assert (pool.holder(request), prefill.link[-1].kv) == (prefill, None)
+
+
+def test_after_a_kill_requests_run_together_and_after_a_second_apart():
+    pool = Puppets()
+    [worker], requests = pool.workers, [pool.submit() for _ in range(3)]
+    for held_after in 3, 1:
+        for request in requests:
+            pool.begin(request)
+        pool.lose(worker, KILLED)
+        pool.wait(1)
+        assert (len(worker.requests), pool.ended) == (held_after, [])
+    pool.begin(requests[0])
+    pool.lose(worker, KILLED)
+    assert pool.ended == requests[:1]
+
+
+@pytest.mark.parametrize("reason", [KILLED, "it exited with 1"])
+def test_only_a_request_that_both_workers_had_begun_is_blamed(reason):
+    pool = Puppets()
+    guilty, unseen = pool.submit(), pool.submit()
+    for _ in range(2):
+        pool.say(pool.workers[0], Accepted(guilty.job.id))
+        pool.lose(pool.workers[0], reason)
+        pool.wait(1)
+    assert isinstance(guilty.error, EngineError)
+    assert pool.holder(unseen)
+
+
+def test_a_deadline_holds_however_many_workers_die():
+    pool = Puppets(queue_timeout=100)
+    request = pool.submit()
+    pool.begin(request)
+    for _ in range(4):
+        assert not pool.ended
+        pool.lose(pool.workers[0])
+        pool.wait(30)
+    assert isinstance(request.error, Unavailable)
+
+
+def test_a_slow_reader_is_kept_and_a_stalled_one_dropped():
+    pool = Puppets(reader_timeout=10)
+    stream, sent = pool.submit(stream=True), pool.workers[0].link
+    pool.begin(stream, seconds=30)
+    for _ in range(15):
+        assert sent[-1] == Pause(stream.job.id, paused=True)
+        pool.wait(9)
+        stream.take()
+    assert sent[-1] == Pause(stream.job.id, paused=False)
+    pool.say(pool.workers[0], Audio(stream.job.id, bytes(15 * SECOND)))
+    pool.wait(11)
+    assert (sent[-1], stream.unread_seconds) == (Cancel(stream.job.id), 0)
+    with pytest.raises(Cancelled, match="nobody read it"):
+        list(stream)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_crash_between_waking_a_reader_and_its_read_does_not_end_the_stream(asynchronous):
+    pool = Puppets()
+    stream = pool.submit(stream=True)
+    pool.begin(stream)
+
+    def late_take():
+        del stream.take
+        pool.lose(pool.workers[0])
+        nothing = stream.take()
+        pool.wait(1)
+        pool.begin(stream, seconds=2)
+        pool.finish(stream)
+        return nothing
+
+    async def listen():
+        return [pcm async for pcm in stream]
+
+    stream.take = late_take
+    assert b"".join(asyncio.run(listen()) if asynchronous else stream) == bytes(2 * SECOND)
+
+
+def test_a_full_disk_fails_only_the_request_that_met_it(monkeypatch):
+    def no_room(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("tempfile.TemporaryFile", no_room)
+    pool = Puppets()
+    long, short = pool.submit(), pool.submit()
+    pool.begin(long, seconds=61)
+    pool.begin(short)
+    pool.finish(short)
+    assert ("No space" in long.error.message, short.state) == (True, State.DONE)
+    assert Cancel(long.job.id) in pool.workers[0].link

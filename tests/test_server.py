@@ -1,0 +1,165 @@
+"""The Python API, on a real worker."""
+
+import asyncio
+import gc
+import io
+import subprocess
+import sys
+import wave
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support import READBACK, heard, until
+from workerpool import Cancelled, InvalidRequest, SetupError, TTSError, TTSServer, Unavailable
+
+LONG = "It goes on and on. " * 500
+
+
+@pytest.fixture(scope="module")
+def running(tones):
+    with TTSServer(1, 8, 2, 1.3, READBACK, tones / "b.wav", False, voices=tones) as server:
+        yield server
+
+
+@pytest.fixture
+def server(running):
+    """Each test must leave nothing running, and LONG would run for minutes."""
+    yield running
+    until(lambda: running._pool.idle, seconds=10)
+
+
+def pcm_of(wav):
+    with wave.open(io.BytesIO(wav)) as file:
+        return file.readframes(file.getnframes())
+
+
+def test_a_request_and_its_figures(server):
+    request = server.submit("Hello there.", seed=7)
+    assert request.result_event.wait(120)
+    assert heard(request.audio) == [("b", request.text)]
+    assert request.result(0) == request.audio
+    assert (request.error, request.finish_reason, request.seed) == (None, "stop", 7)
+    assert request.audio_duration_s == pytest.approx(len(" Hello there.") / 7.5)
+    assert isinstance(request.ttfb_ms, int)
+    assert request.gen_time_s > 0
+    request.cancel()
+    assert request.error is None
+
+
+def test_options_reach_the_audio(server):
+    request = server.submit("Cut short.", voice="c", format="flac", max_seconds=0.54)
+    assert request.result(120).startswith(b"fLaC")
+    assert (heard(request.audio), request.finish_reason) == ([("c", "Cut")], "length")
+
+
+def test_a_timeout_leaves_the_request_running_and_cancel_ends_it(server):
+    request = server.submit(LONG)
+    with pytest.raises(TimeoutError):
+        request.result(0.01)
+    assert (request.result_event.is_set(), request.audio, request.error) == (False, None, None)
+    request.cancel()
+    assert (request.result_event.is_set(), request.audio) == (True, None)
+    with pytest.raises(Cancelled, match=request.error):
+        request.result()
+
+
+def test_any_thread_may_submit_and_each_gets_its_own(server):
+    asked = [("abcd"[number % 4], f"No {number}.") for number in range(24)]
+    with ThreadPoolExecutor(12) as threads:
+        requests = list(threads.map(lambda pair: server.submit(pair[1], voice=pair[0]), asked))
+        assert list(threads.map(lambda request: heard(request.result(120))[0], requests)) == asked
+    assert len({request.request_id for request in requests}) == len(asked)
+
+
+def test_both_kinds_of_loop_give_the_whole_files_samples(server):
+    async def listen(**options):
+        return b"".join([chunk async for chunk in server.stream("The same.", **options)])
+
+    whole = pcm_of(server.submit("The same.").result(120))
+    assert b"".join(server.stream("The same.")) == whole
+    assert asyncio.run(listen()) == whole
+    assert heard(asyncio.run(listen(format="mp3"))) == [("b", "The same.")]
+
+
+def test_leaving_a_loop_or_dropping_a_stream_cancels_it(server):
+    async def interrupt():
+        async for _ in kept[1]:
+            break
+
+    kept = [server.stream(LONG), server.stream(LONG)]
+    for _ in kept[0]:
+        break
+    asyncio.run(interrupt())
+    server.stream(LONG)
+    gc.collect()
+    until(lambda: server._pool.idle, seconds=10)
+    with pytest.raises(Cancelled):
+        list(kept[0])
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_cancel_ends_a_streams_loop_with_nothing_more(server, finished):
+    stream, chunks = server.stream("More than a second." if finished else LONG), 0
+    until(lambda: server._pool.idle or not finished)
+    for _ in stream:
+        stream.cancel()
+        chunks += 1
+    assert chunks == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "hint"),
+    [(" ", {}, "text"), (None, {}, "text"), ("Hi.", {"sede": 1}, "seed"), ("Hi.", {"n": 2}, "submit")],
+)
+def test_bad_input_raises_at_once(server, text, options, hint):
+    for method in server.submit, server.stream:
+        with pytest.raises(InvalidRequest, match=hint):
+            method(text, **options)
+
+
+def test_bad_settings(tmp_path):
+    with pytest.raises(SetupError, match="max_queue"):
+        TTSServer(max_queue=-1)
+    server = TTSServer(model_path=tmp_path)
+    with pytest.raises(SetupError, match="cannot start"):
+        server.start()
+    with pytest.raises(Unavailable, match="start"):
+        server.submit("Hi.")
+
+
+def test_a_worker_outlives_the_thread_that_started_it_and_stop_ends_everything():
+    server = TTSServer(model_path=READBACK, compile_model=False)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(server.start).result()
+        assert heard(server.submit("Hi.").result(120))[0][1] == "Hi."
+        [state] = server._pool.health().worker_states
+        assert state.restarts == 0
+        request, stream = server.submit(LONG), server.stream(LONG)
+    finally:
+        server.stop()
+    assert not psutil.pid_exists(state.pid)
+    for wait in request.result, lambda: list(stream):
+        with pytest.raises(TTSError, match="stopped"):
+            wait()
+    server.stop()
+
+
+def test_a_script_with_no_main_guard_that_forgets_to_stop(tmp_path):
+    (tmp_path / "msgspec.py").write_text("raise SystemExit('the worker imported from its working folder')")
+    (tmp_path / "app").mkdir()
+    (script := tmp_path / "app" / "hello.py").write_text(
+        "import sys\n"
+        "from workerpool import TTSServer\n"
+        "print('once')\n"
+        f"server = TTSServer(num_workers=1, model_path={str(READBACK)!r}, compile_model=False)\n"
+        "server.start()\n"
+        "open('hello.wav', 'wb').write(server.submit('Hello.').result())\n"
+        "assert 'torch' not in sys.modules\n"
+    )
+    # The worker shares these pipes, so this returns only when it is gone too.
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "once\n", "")
+    assert heard((tmp_path / "hello.wav").read_bytes())[0][1] == "Hello."

@@ -1,0 +1,160 @@
+"""How many live streams one front process holds, with a stand-in worker that only paces frames.
+
+The stand-in answers at once, so all of the time to first audio is overhead.
+Usage: python tools/bench_front.py [--format pcm|mp3] [--streams 500 ...]
+"""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import functools
+import gc
+import os
+import queue
+import socket
+import subprocess
+import sys
+import threading
+import time
+from unittest import mock
+
+import aiohttp
+import numpy as np
+import psutil
+
+from workerpool import cli, messages
+from workerpool.loadtest.client import Client, Record, poisson_arrivals
+from workerpool.loadtest.playback import listeners_held, play
+from workerpool.messages import FRAME_SAMPLES, FRAME_SECONDS
+from workerpool.pool import Pool
+from workerpool.pool.process import ProcessLink
+
+TEXT = "The ferry left at noon, and nobody on the quay thought to wave until it had almost passed the lighthouse."
+FRAMES = 60
+SECONDS = FRAMES * FRAME_SECONDS
+BATCHES = 8  # Frames come in this many bursts a frame time, as from eight batched workers.
+BUFFER_SECONDS = 0.1  # The listener's.
+MP3_BYTES_A_SECOND = 96_000 / 8
+
+
+def be_the_worker() -> None:
+    """Every job gets FRAMES frames of its voice's sample, so that encoders have real speech to work on."""
+    commands, spoken = queue.SimpleQueue(), {}
+    batches = collections.deque({} for _ in range(BATCHES))  # The next one due is first: job id -> frames to come.
+
+    def listen() -> None:
+        while packet := messages.read_packet(sys.stdin.buffer):
+            commands.put(messages.decode_command(packet))
+        os._exit(0)
+
+    def send(events: list[messages.Event]) -> None:
+        messages.write_packet(sys.stdout.buffer, messages.encode(events))
+
+    threading.Thread(target=listen, daemon=True).start()
+    send([messages.Ready(os.getpid(), "cpu", "eager")])
+    due = time.monotonic()
+    while True:
+        try:
+            job = commands.get(timeout=max(0, due - time.monotonic()))
+        except queue.Empty:
+            batch, events = batches[0], []
+            for job_id, frames in list(batch.items()):
+                events.append(messages.Audio(job_id, frames.pop(0)))
+                if not frames:
+                    events.append(messages.Finished(job_id, "stop", []))
+                    del batch[job_id]
+            send([*events, messages.Stats(rows=len(events))])
+            batches.rotate(-1)
+            due += FRAME_SECONDS / BATCHES
+            continue
+        if isinstance(job, messages.Job):
+            if (voice := job.voices[0]).digest not in spoken:
+                samples = np.resize(np.frombuffer(voice.samples, np.float32), (FRAMES, FRAME_SAMPLES))
+                spoken[voice.digest] = [(frame * 32767).astype("<i2").tobytes() for frame in samples]
+            first, *batches[-1][job.id] = spoken[voice.digest]
+            begun = [messages.Accepted(job.id), messages.Admitted(job.id), messages.Prefilled(job.id, 1)]
+            send([*begun, messages.Audio(job.id, first)])
+
+
+def be_the_front(flags: list[str]) -> None:
+    """The real command, but for the worker that it starts."""
+    launch = functools.partial(ProcessLink, command=[sys.executable, __file__, "worker"])
+    with mock.patch("workerpool.cli.serve.Pool", functools.partial(Pool, launch=launch)):
+        cli.main(flags)
+
+
+class Mp3Client(Client):
+    """The bit rate is constant, so bytes tell how much audio has come."""
+
+    async def speak(self, text: str, began: float | None = None, audio: None = None) -> Record:
+        began = time.perf_counter() if began is None else began
+        record = Record(text, sent=time.perf_counter() - began)
+        async with self._session.post(self.url + "/tts", json={"text": text, "stream": True, "format": "mp3"}) as reply:
+            reply.raise_for_status()
+            async for chunk in reply.content.iter_any():
+                record.chunks.append((time.perf_counter() - began, len(chunk) / MP3_BYTES_A_SECOND))
+        record.ended = time.perf_counter() - began
+        return record
+
+
+async def measure(client: Client, front: psutil.Process, streams: int) -> str:
+    """Callers arrive at random, at a rate that keeps `streams` playing. Figures are from after the ramp."""
+    async with client:
+        while True:
+            with contextlib.suppress(aiohttp.ClientError):
+                if b'"ok"' in await client.get("/health"):
+                    break
+            await asyncio.sleep(0.1)
+        warming = asyncio.create_task(client.speak(TEXT))
+        await asyncio.sleep(1)
+        idle_bytes = front.memory_info().rss
+        arrivals = poisson_arrivals(streams / SECONDS, 3 * streams)
+        sending = asyncio.create_task(client.send([TEXT] * len(arrivals), arrivals))
+        await asyncio.sleep(SECONDS)
+        front.cpu_percent()
+        await asyncio.sleep(arrivals[-1] - SECONDS)
+        cpu, grown = front.cpu_percent(), front.memory_info().rss - idle_bytes
+        records, _ = await asyncio.gather(sending, warming)
+    playbacks = [play(record.chunks, BUFFER_SECONDS) for record in records]
+    loaded = [record for record in records if record.sent > SECONDS and record.chunks]
+    p50, p95 = np.percentile([1000 * record.ttfb for record in loaded], [50, 95])
+    live = [sum(other.sent <= record.sent < other.ended for other in records) for record in loaded]
+    short = sum(bool(record.error) or record.audio_seconds < SECONDS - 1e-6 for record in records)
+    stalls = sum(len(playback.stalls) for playback in playbacks if playback)
+    mean = np.mean(live)
+    return (
+        f"{mean:.0f} streams ({min(live)} to {max(live)}), {listeners_held(records, playbacks)} held, "
+        f"{stalls} stalls, {short} failed; first audio p50 {p50:.1f} ms, p95 {p95:.1f} ms; "
+        f"front {cpu:.0f}% of a core ({cpu / mean:.3f}% a stream), "
+        f"{idle_bytes / 2**20:.0f} MiB and {grown / mean / 2**10:.0f} KiB a stream"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--format", choices=["pcm", "mp3"], default="pcm")
+    parser.add_argument("--streams", type=int, nargs="+", default=[560], help="The average; it swings by a tenth.")
+    args = parser.parse_args()
+    gc.disable()  # The client's own pauses would count against the server.
+    for streams in args.streams:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = [sys.executable, __file__, "front", f"--port={port}", f"--batch_per_worker={2 * streams}"]
+        front = psutil.Popen(command, stderr=subprocess.DEVNULL)
+        client = (Client if args.format == "pcm" else Mp3Client)(f"http://127.0.0.1:{port}")
+        try:
+            print(f"{args.format}:", asyncio.run(asyncio.wait_for(measure(client, front, streams), 20 * SECONDS)))
+        finally:
+            front.kill()
+            front.wait()
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["worker"]:
+            be_the_worker()
+        case ["front", *flags]:
+            be_the_front(flags)
+        case _:
+            main()
