@@ -57,7 +57,10 @@ def legend(names: Mapping[str, str]) -> str:
 
 def timeline(rung: Rung) -> str:
     """A row for each request, on the rung's clock."""
-    rows = [_spans(record, playback) for record, playback in zip(rung.records, rung.playbacks, strict=True)]
+    requests = list(zip(rung.records, rung.playbacks, strict=True))
+    if not rung.rate:  # They were sent together, so the order in which they were heard says more.
+        requests.sort(key=lambda request: request[1].start if request[1] else math.inf)
+    rows = [_spans(record, playback) for record, playback in requests]
     marks = ticks(max(end for row in rows for _, _, end in row))
     pitch = max(3, min(16, TIMELINE_PIXELS // len(rows)))
     height = pitch * len(rows)
@@ -69,7 +72,7 @@ def timeline(rung: Rung) -> str:
     for mark in marks:
         parts.append(f'<line class="grid" x1="{percent(mark)}" x2="{percent(mark)}" y2="{height + 4}"/>')
         parts.append(f'<text x="{percent(mark)}" y="{height + 18}">{mark:,.10g} s</text>')
-    for index, (record, row) in enumerate(zip(rung.records, rows, strict=True)):
+    for index, ((record, _), row) in enumerate(zip(requests, rows, strict=True)):
         parts.append(f'<g class="request"><title>{escape(_tooltip(record))}</title>')
         for kind, start, end in row:
             thick = 0.8 * pitch * (0.45 if kind == "stall" else 1)  # A stall leaves the stage under it in view.
