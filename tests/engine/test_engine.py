@@ -9,7 +9,9 @@ from tests import parity
 from tests.engine.rig import Rig, bfloat16_products
 from tests.fixtures.readback.reader import text_of
 from tests.support import READBACK
+from workerpool.engine.generations import voice_frames
 from workerpool.messages import Failed, Finished, Stats, Voice
+from workerpool.model.prompt import prefix_ids
 
 
 def said(pcm):
@@ -140,7 +142,7 @@ def test_the_prefix_cache_is_bounded_and_keyed_by_content(rig):
         return sum(event.cache_misses for event in rig.events if isinstance(event, Stats))
 
     a, b, c = (rig.job("A.", voice=name).voices[0] for name in "abc")
-    rig.engine.prefixes._places = 450  # Room for two.
+    rig.engine.prefixes._places = 2 * len(prefix_ids(rig.engine._tokenizer, [voice_frames(a)]))
     assert misses(a, msgspec.structs.replace(a, name="renamed"), msgspec.structs.replace(b, name="a"), a) == 2
     assert misses(c, a, b) == 2
 

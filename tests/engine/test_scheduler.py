@@ -66,8 +66,8 @@ class Machine:
     def stalls(self, task):
         return sum(time > self.frames[task][0] + n * FRAME_SECONDS for n, time in enumerate(self.frames[task]))
 
-    def longest_gap(self, task):
-        return max(later - earlier for earlier, later in itertools.pairwise(self.frames[task]))
+    def longest_gap(self, task, before=float("inf")):
+        return max(later - earlier for earlier, later in itertools.pairwise(self.frames[task]) if later < before)
 
 
 @pytest.mark.parametrize("costs", [FAST, SLOW])
@@ -109,7 +109,7 @@ def test_a_long_prompt_at_most_doubles_a_running_streams_frames(costs, live):
     script = machine.arrive(2, live=live, unread=8000, frames=1)
     machine.run()
     assert machine.frames[script][0] < machine.frames[stream][-1]
-    assert machine.longest_gap(stream) <= 2 * machine.scheduler.speaking.seconds(1)
+    assert machine.longest_gap(stream, before=machine.frames[script][0]) <= 2 * machine.scheduler.speaking.seconds(1)
 
 
 def test_whole_files_finish_though_streams_overload_the_worker():

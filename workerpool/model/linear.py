@@ -42,8 +42,22 @@ class OneDnnLinear(nn.Module):
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 16)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x.to(self.dtype).contiguous(), self.packed, None, "none", [], "")
+        y: Tensor = torch.ops.workerpool.onednn_product(x.to(self.dtype), self.packed)
         return y.float() + self.bias
+
+
+def _onednn_product(x: Tensor, packed: Tensor) -> Tensor:
+    y: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), packed, None, "none", [], "")
+    return y
+
+
+# Behind an operator of ours, since Inductor takes oneDNN's own only with weights frozen into each graph.
+_OPERATORS = torch.library.Library("workerpool", "FRAGMENT")
+_OPERATORS.define("onednn_product(Tensor x, Tensor packed) -> Tensor")
+_OPERATORS.impl("onednn_product", _onednn_product, "MkldnnCPU")
+torch.library.register_fake(
+    "workerpool::onednn_product", lambda x, packed: x.new_empty((*x.shape[:-1], len(packed))), lib=_OPERATORS
+)
 
 
 def cpu_has_bfloat16() -> bool:
