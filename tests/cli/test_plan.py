@@ -79,6 +79,8 @@ def test_a_ray_plan(plan):
     assert list(commands) == [*nodes, "front-blue", "front-green", "proxy"]
     assert json.loads(flag(commands["ray-gpu3"], "--resources")) == {"direct": 4}
     assert flag(commands["ray-gpu3"], "--address") == "10.0.0.1:6379"
+    for name in *nodes, "front-blue", "front-green":
+        assert flag(commands[name], "RAY_AUTH_TOKEN_PATH") == "/etc/workerpool/ray_token"
     assert flag(commands["ray-web2"], "--num-cpus") == "0"
     (blue, beside_proxy), (_, elsewhere) = as_served(commands["front-blue"]), as_served(commands["front-green"])
     assert (blue.ray, blue.ray_roles, blue.device, blue.workers) == ("10.0.0.1:6379", True, "cuda", 4)
@@ -122,6 +124,7 @@ def test_systemd_accepts_a_unit_for_each_command(plan, tmp_path):
     checked = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
     assert (checked.returncode, "workerpool-" in checked.stderr) == (0, False), checked.stderr
     assert "LoadCredential=api_key:/etc/workerpool/api_key\n" in units[-2].read_text()
+    assert all("LoadCredential=ray_token:/etc/workerpool/ray_token\n" in unit.read_text() for unit in units[:-1])
 
 
 def setting(line):
@@ -152,6 +155,7 @@ def setting(line):
         (TWO, {'front = "green"': ""}, "workers.green: say which front"),
         (RAY, {'[ray]\nhead = "web1"': ""}, "workers.blue: fronts.blue is on another host"),
         (RAY, {'head = "web1"': 'head = "web9"'}, "ray: there is no host 'web9'"),
+        (RAY, {"[ray]": '[ray]\ntoken_file = "/a\\nUser=root"'}, "ray.token_file: give an absolute path"),
         (RAY, {"10.0.0.2": "10.0.0.1"}, "hosts.web2: hosts.web1 has the address"),
         (RAY, {"10.0.0.2": "localhost"}, "hosts.web2: other hosts cannot reach"),
         (RAY, {"10.0.0.2": r"a\n    server b c"}, "hosts.web2: 'a\\n    server b c' is neither"),

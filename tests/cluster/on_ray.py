@@ -74,7 +74,8 @@ def refusal(*flags) -> str:
     with Daemon(*flags, wait=False) as daemon:
         assert daemon.process.wait(300) == 2
     assert "Traceback" not in daemon.log
-    return daemon.log.splitlines()[-1]
+    [line] = [line for line in daemon.log.splitlines() if line.startswith("workerpool: ")]
+    return line
 
 
 @pytest.fixture(scope="module")
@@ -162,12 +163,15 @@ def test_auto_takes_a_gpu_and_a_workers_own_reason_comes_back(cluster):
 
 def test_a_cluster_without_room_is_one_line(cluster):
     flags = ["--ray", cluster.address, "--device", "cuda", "--memory_per_worker", "0.25", "--ray_cpus", 99]
-    assert "no Ray node has 99 CPU and 0.25 GPU free" in refusal(*flags, "--worker_timeout", 10)
+    assert "no Ray node has 99 CPU and 0.25 GPU free" in refusal(*flags, "--worker_timeout", 12)
 
 
-def test_an_unreachable_cluster_is_one_line():
+def test_an_unreachable_cluster_is_one_line(cluster):
+    """With the cluster's token in place, only the address is wrong."""
     address = f"127.0.0.1:{free_port()}"
-    assert f"cannot join the Ray cluster at {address}" in refusal("--ray", address, "--worker_timeout", 2)
+    line = refusal("--ray", address, "--worker_timeout", 2)
+    assert f"cannot join the Ray cluster at {address}" in line
+    assert line.endswith("(waited 2 s)")
 
 
 def test_ray_accepts_the_commands_of_a_plan(capsys):

@@ -25,7 +25,10 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError(f"{args.topology}: {error}") from None
     notes = []
     if topology.ray:
-        notes.append("Whoever reaches Ray's ports can run code on its nodes. Keep them on a private network.")
+        notes.append("Ray runs code for its callers, and does not encrypt. Keep it on a private network.")
+        notes.append(
+            f"First put one secret, as from `openssl rand -hex 32`, in {topology.ray.token_file} on each host."
+        )
     if len({front.host for front in topology.fronts.values()}) > 1:
         notes.append("The fronts share voices only if their voice folder is one network mount.")
     if topology.proxy:

@@ -4,7 +4,7 @@ import json
 import shutil
 import sys
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -18,8 +18,12 @@ from workerpool.settings import Settings, convert_flags
 
 # Flags that follow from other entries.
 PLANNED = {"workers", "prefill_workers", "device", "policy", "ray", "ray_cpus", "ray_roles", "host", "port"}
-# A front finds its Ray node through sockets in this folder. Each unit has a /tmp of its own, but they share the cache.
-RAY_IN_UNITS = {"RAY_TMPDIR": "/var/cache/workerpool"}
+# A front finds its Ray node through sockets in RAY_TMPDIR. Each unit has a /tmp of its own, but they share the cache.
+RAY_IN_UNITS = """
+[Service]
+LoadCredential=ray_token:{token_file}
+Environment=RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH=%d/ray_token RAY_TMPDIR=%C/workerpool
+"""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ def plan_services(topology: Topology, proxy_file: Path) -> list[Service]:
         used = [ray.head, *(seat.host for seat in topology.seats()), *(f.host for f in topology.fronts.values())]
         services += [_ray_node(topology, ray, host, settings) for host in dict.fromkeys(used)]
     services += [_front(topology, name, settings, http) for name in topology.fronts]
+    if ray:
+        services = [_with_token(service, ray) for service in services]
     if topology.proxy:
         services.append(_proxy(topology, topology.proxy, proxy_file))
     return services
@@ -94,7 +100,7 @@ def _front(topology: Topology, name: str, settings: Settings, http: HttpSettings
     text = render_unit(
         f"workerpool front {name}",
         command,
-        environment=environment | (RAY_IN_UNITS if topology.ray else {}),
+        environment=environment,
         api_key_file=topology.api_key_file,
         reads=[*reads, Path(settings.model), Path(settings.voice or "")],
         writes=[Path(settings.voices)] if settings.voices else [],
@@ -126,11 +132,17 @@ def _ray_node(topology: Topology, ray: Ray, host: str, settings: Settings) -> Se
         f"workerpool Ray node {host}",
         command,
         notify=False,
-        environment=environment | RAY_IN_UNITS,
+        environment=environment,
         reads=[*reads, Path(settings.model)],
         low_port=ray.port < 1024,
     )
     return Service(f"workerpool-ray-{host}", host, command, environment, text)
+
+
+def _with_token(service: Service, ray: Ray) -> Service:
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": ray.token_file}
+    unit = service.unit + RAY_IN_UNITS.format(token_file=ray.token_file)
+    return replace(service, shell_environment=service.shell_environment | token, unit=unit)
 
 
 def _proxy(topology: Topology, proxy: Proxy, file: Path) -> Service:

@@ -60,6 +60,7 @@ class Proxy(Entry, frozen=True, kw_only=True):
 class Ray(Entry, frozen=True, kw_only=True):
     head: str
     port: Port = 6379
+    token_file: str = "/etc/workerpool/ray_token"
 
 
 class Topology(Entry, frozen=True, kw_only=True):
@@ -164,6 +165,8 @@ def _check_paths(topology: Topology) -> None:
     # Outside systemd, a front is given the folder, and looks for this name in it.
     if topology.api_key_file is not None and not re.fullmatch(r"(/.*)?/api_key", topology.api_key_file):
         raise SetupError("api_key_file: give an absolute path that ends in /api_key")
+    if topology.ray and not re.fullmatch(r"/[\w./-]+", topology.ray.token_file, re.ASCII):
+        raise SetupError("ray.token_file: give an absolute path of letters, digits, dots, dashes and underscores")
 
 
 def _check_hosts(topology: Topology) -> None:

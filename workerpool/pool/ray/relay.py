@@ -5,6 +5,7 @@ import logging
 import os
 import queue
 import signal
+import textwrap
 import threading
 import time
 from collections.abc import Iterator
@@ -97,7 +98,7 @@ class Relay:
         try:
             yield
         except Exception as error:  # Ray's errors share no base, and end with their cause.
-            cause = str(error).strip().rpartition("\n")[2][:300] or type(error).__name__
+            cause = textwrap.shorten(str(error).strip().rpartition("\n")[2], 500) or type(error).__name__
             self._end(f"{problem} ({cause})")
 
     @contextlib.contextmanager
