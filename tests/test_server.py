@@ -14,7 +14,7 @@ import pytest
 from tests.support import READBACK, heard, until
 from workerpool import Cancelled, InvalidRequest, SetupError, TTSError, TTSServer, Unavailable
 
-LONG = "It goes on and on. " * 500
+LONG = "It goes on. [pause 10ms]" * 2000
 
 
 @pytest.fixture(scope="module")

@@ -26,6 +26,7 @@ import psutil
 from workerpool import cli, messages
 from workerpool.loadtest.client import Client, Record, poisson_arrivals
 from workerpool.loadtest.playback import listeners_held, play
+from workerpool.loadtest.settings import BUFFER_MS
 from workerpool.messages import FRAME_SAMPLES, FRAME_SECONDS
 from workerpool.pool import Pool
 from workerpool.pool.process import ProcessLink
@@ -34,7 +35,6 @@ TEXT = "The ferry left at noon, and nobody on the quay thought to wave until it 
 FRAMES = 60
 SECONDS = FRAMES * FRAME_SECONDS
 BATCHES = 8  # Frames come in this many bursts a frame time, as from eight batched workers.
-BUFFER_SECONDS = 0.1  # The listener's.
 MP3_BYTES_A_SECOND = 96_000 / 8
 
 
@@ -116,7 +116,7 @@ async def measure(client: Client, front: psutil.Process, streams: int) -> str:
         await asyncio.sleep(arrivals[-1] - SECONDS)
         cpu, grown = front.cpu_percent(), front.memory_info().rss - idle_bytes
         records, _ = await asyncio.gather(sending, warming)
-    playbacks = [play(record.chunks, BUFFER_SECONDS) for record in records]
+    playbacks = [play(record.chunks, BUFFER_MS / 1000) for record in records]
     loaded = [record for record in records if record.sent > SECONDS and record.chunks]
     p50, p95 = np.percentile([1000 * record.ttfb for record in loaded], [50, 95])
     live = [sum(other.sent <= record.sent < other.ended for other in records) for record in loaded]
@@ -134,7 +134,7 @@ async def measure(client: Client, front: psutil.Process, streams: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--format", choices=["pcm", "mp3"], default="pcm")
-    parser.add_argument("--streams", type=int, nargs="+", default=[560], help="The average; it swings by a tenth.")
+    parser.add_argument("--streams", type=int, nargs="+", default=[510], help="On average.")
     args = parser.parse_args()
     gc.disable()  # The client's own pauses would count against the server.
     for streams in args.streams:

@@ -9,11 +9,13 @@ import asyncio
 import base64
 import collections
 import contextlib
+import itertools
 import json
 import os
 import random
 import re
 import statistics
+import string
 import sys
 import tempfile
 import time
@@ -72,8 +74,9 @@ class Caller:
     def __init__(self, session: aiohttp.ClientSession, number: int) -> None:
         self.session, self.draw = session, random.Random(number)
         self.kind = self.draw.choices(list(MIX), list(MIX.values()))[0]
-        self.voice, self.other_voice = self.draw.sample(sorted(TONES), 2)
-        self.text = f"{np.base_repr(number, 36)}."  # Its own, and short, since each byte is a frame.
+        self.voice, self.other_voice = "abcd"[number % 4], "bcda"[number % 4]
+        # Short, since each byte is a frame. With its voice, it is unlike any of the 10,815 around it.
+        self.text = "".join(string.ascii_letters[digit % 52] for digit in divmod(number // 4, 52))
         self.wanted = [(self.voice, self.text)]
         self.pcm = b""
 
@@ -96,8 +99,8 @@ class Caller:
         expect([heard(base64.b64decode(take["audio"])) for take in takes], [self.wanted] * 2)
 
     async def dialogue(self) -> None:
-        audio = await self.file(text=f"Speaker 1: {self.text}\nSpeaker 2: Ok.", voice=[self.voice, self.other_voice])
-        expect(heard(audio), [*self.wanted, (self.other_voice, "Ok.")])
+        audio = await self.file(text=f"Speaker 1: {self.text}\nSpeaker 2: K", voice=[self.voice, self.other_voice])
+        expect(heard(audio), [*self.wanted, (self.other_voice, "K")])
 
     async def stream(self) -> None:
         async with self.post(stream=True, format="pcm") as reply:
@@ -117,7 +120,7 @@ class Caller:
     async def socket(self) -> None:
         async with self.session.ws_connect("/v1/audio/speech/stream") as socket:
             await socket.send_json({"type": "session.config", "voice": self.voice})
-            for piece in self.text[:2], self.text[2:]:
+            for piece in self.text:
                 await socket.send_json({"type": "input.text", "text": piece})
             await socket.send_json({"type": "input.done"})
             async for message in socket:
@@ -148,8 +151,8 @@ class Soak:
         self.kills: list[float] = []
         self.samples: list[dict[str, float]] = []
 
-    async def run(self, requests: int, callers: int, kill_every: float) -> None:
-        numbers = iter(range(requests))
+    async def run(self, requests: int, callers: int, kill_every: float, deadline: float) -> None:
+        numbers = itertools.takewhile(lambda _: time.monotonic() < deadline, range(requests))
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(LOST_AFTER)
         async with aiohttp.ClientSession(self.daemon.url, connector=connector, timeout=timeout) as session:
 
@@ -241,6 +244,7 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--callers", type=int, default=64)
     parser.add_argument("--kill_every", type=float, default=30, metavar="SECONDS")
+    parser.add_argument("--minutes", type=float, default=60, help="Send no more after this long.")
     args = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     with tempfile.TemporaryDirectory() as voices:
@@ -248,8 +252,8 @@ def main() -> int:
             soundfile.write(Path(voices, f"{name}.wav"), voice_sample(hz, seconds=1.5), 24000)
         with Daemon("--voices", voices, "--workers", 2, "--batch_per_worker", 32, "--ddpm_steps", 1) as daemon:
             soak, began = Soak(daemon), time.monotonic()
-            asyncio.run(soak.run(args.requests, args.callers, args.kill_every))
-            print(f"{args.requests:,} requests in {time.monotonic() - began:.0f} s, with {len(soak.kills)} kills")
+            asyncio.run(soak.run(args.requests, args.callers, args.kill_every, began + 60 * args.minutes))
+            print(f"{soak.outcomes.total():,} requests in {time.monotonic() - began:.0f} s, {len(soak.kills)} kills")
             for outcome, count in soak.outcomes.most_common():
                 print(f"{outcome:28} {count:7,}")
             soak.audit()

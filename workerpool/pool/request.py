@@ -15,6 +15,7 @@ import msgspec
 from workerpool.audio import FileEncoder
 from workerpool.errors import Cancelled, RanAway, TTSError
 from workerpool.messages import SAMPLE_BYTES, SAMPLE_RATE, Finished, Job
+from workerpool.pool.doorbell import Doorbell
 from workerpool.pool.order import Order
 
 SECOND = SAMPLE_RATE * SAMPLE_BYTES
@@ -75,7 +76,7 @@ class Request:
         self.paused_since: float | None = None
         self._notify = notify  # Tells the pool that the reader has cancelled or caught up.
         self._changed = threading.Condition()
-        self._wakers: set[Callable[[], None]] = set()
+        self._sleepers: list[tuple[Doorbell, asyncio.Future[None]]] = []
         self._unread = bytearray()
         self._heard = False
         self._open_spool()
@@ -170,21 +171,13 @@ class Request:
         return bool(self._unread) or self.ended.is_set()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
-        loop, event = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # The reader's loop has closed.
-                loop.call_soon_threadsafe(event.set)
-
-        with self._changed:
-            self._wakers.add(wake)
-        try:
-            while not condition():
-                await event.wait()
-                event.clear()
-        finally:
+        bell = Doorbell.of_running_loop()
+        while True:
             with self._changed:
-                self._wakers.discard(wake)
+                if condition():
+                    return
+                self._sleepers.append((bell, sleeper := bell.loop.create_future()))
+            await sleeper
 
     # For the dispatcher
 
@@ -238,8 +231,9 @@ class Request:
 
     def _wake(self) -> None:
         self._changed.notify_all()
-        for wake in self._wakers:
-            wake()
+        while self._sleepers:
+            bell, sleeper = self._sleepers.pop()
+            bell.ring(sleeper, urgent=not self._heard)
 
 
 def _discard(spool: IO[bytes]) -> None:
