@@ -54,7 +54,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     device: Annotated[str, doc("`auto`, `cpu`, `mps`, `cuda:1`, or a comma-separated list.")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
-        doc("Type of the matrix products. `auto` keeps float32, and runs bfloat16 in the fastest safe type."),
+        doc("Of the products: `float32`, `bfloat16`, `float16`, or `auto` for the checkpoint's where that is safe."),
     ] = "auto"
     quantize: Annotated[Literal["none", "int8"], doc("Store the language model's weights as `int8`.")] = "none"
     memory_per_worker: Annotated[

@@ -115,7 +115,7 @@ def test_a_long_prompt_at_most_doubles_a_running_streams_frames(costs, live):
 def test_whole_files_finish_though_streams_overload_the_worker():
     machine = Machine(FAST, batch=30)
     streams = [machine.arrive(0, live=True, frames=600) for _ in range(40)]
-    book = machine.arrive(1, live=False, frames=10, unread=5)
+    book = machine.arrive(1, live=False, frames=10, unread=1000)
     machine.run()
     assert machine.frames[book][-1] < min(machine.frames[stream][-1] for stream in streams)
 

@@ -54,6 +54,11 @@ def settings_from(args: argparse.Namespace, struct: type[S], skip: Collection[st
         raise
 
 
+def described(struct: type[msgspec.Struct]) -> dict[str, str]:
+    """Each flag and its help, for the reference page."""
+    return {f"--{field.name}": _help(field) for field in _fields(struct, skip=())}
+
+
 def _fields(struct: type[msgspec.Struct], skip: Collection[str]) -> list[inspect.Field]:
     info = inspect.type_info(struct)
     assert isinstance(info, inspect.StructType)

@@ -73,7 +73,9 @@ def plan_memory(start: Start, placement: Placement, checkpoint: Checkpoint) -> B
         raise SetupError(
             f"--memory_per_worker: {start.sharers} x {_size(asked)} is more than the {_size(total)} of {device}"
         )
-    allowed = asked or int(USABLE * total / start.sharers)
+    # Alone on a card, what is free says more than its size; among workers that are starting too, it says nothing.
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" and start.sharers == 1 else total
+    allowed = asked or int(USABLE * free / start.sharers)
     weights = _weight_bytes(checkpoint, placement) // (start.sharers if placement.shared_folder else 1)
     working = _working_bytes(checkpoint.config, settings.batch_per_worker)
     place = 2 * language.layers * language.kv_heads * language.head_size * placement.dtype.itemsize

@@ -70,7 +70,7 @@ class Trial:
     def read(self, tokens: int) -> None:
         language = self.step.model.language
         language.prefill(language.embed(range(tokens)), [Span(0, 0, tokens)], self.step.kv)
-        self.step.kv[-1, 0, 0, 0, 0].item()  # Waits for a GPU.
+        self.step.wait()
 
     def rows(self, size: int) -> list[Row]:
         """Rows over the KV that `read` wrote: one long sequence, then pairs of places of their own."""

@@ -40,7 +40,7 @@ class Prefix:
 
     def __init__(self, model: VibeVoice, ids: list[int], frame_id: int, encodings: list[Encoding]) -> None:
         self.ids = ids
-        self.kv: Tensor | None = None
+        self.kv = model.language.new_kv(0)  # Its memory is taken when reading begins, not while a request waits.
         self._model, self._frame_id, self._encodings = model, frame_id, encodings
         self._done = 0
 
@@ -52,7 +52,7 @@ class Prefix:
         if encoding := next((encoding for encoding in self._encodings if encoding.unread), None):
             return encoding.read(units)
         language = self._model.language
-        if self.kv is None:
+        if not self._done:
             self.kv = language.new_kv(len(self.ids))
         inputs = language.embed(self.ids)
         voices = [piece for encoding in self._encodings for piece in encoding.embeddings]

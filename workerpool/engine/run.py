@@ -1,5 +1,6 @@
 """A job's progress: through its generations, and within one, the loop that control tokens drive."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -9,41 +10,62 @@ from workerpool.engine.generations import Generation, control_cap
 from workerpool.engine.prefixes import Prefix
 from workerpool.engine.scheduler import Task
 from workerpool.engine.step import Row
-from workerpool.messages import Job, Segment
+from workerpool.messages import FRAME_SAMPLES, Job, Segment
 from workerpool.model.attention import Span
 from workerpool.model.tokenizer import Control
 
 
-class Speech:
-    """One generation. Its places in the KV hold the positive branch, then the negative one."""
+@dataclass(eq=False)
+class Run:
+    """A job keeps one slot for life."""
 
-    def __init__(self, generation: Generation, frame_cap: int, latent: int) -> None:
-        self.generation, self.frame_cap = generation, frame_cap
+    job: Job
+    slot: int
+    parts: Iterator[Generation | int]
+    task: Task  # Carries the listener's state from one generation to the next.
+    silence: int = 0  # Samples of a pause that are still to send.
+    samples: int = 0
+    segments: list[Segment] = field(default_factory=list)
+    admitted: bool = False
+    prefilled: bool = False
+
+
+class Speech:
+    """One generation of a run. Its places in the KV hold the positive branch, then the negative one."""
+
+    def __init__(self, run: Run, generation: Generation, frame_cap: int, latent: int) -> None:
+        self.run, self.generation = run, generation
         self.prefix: Prefix | None = None  # Until it is copied in.
         self.positive = self.negative = 0  # The length of each branch.
-        self.frames = self.controls = 0
-        self.marks = [0]  # Frames made at each speech_end.
+        self.frames = 0
+        self._frame_cap, self._controls = frame_cap, 0
+        self._marks = [0]  # Frames made at each speech_end.
         self._positive_places = generation.prompt_length + frame_cap + control_cap(generation.turns) + 1
         self._random = torch.Generator("cpu").manual_seed(generation.seed)
         self._noise = torch.randn(latent, generator=self._random)
 
     @property
+    def start(self) -> int:
+        assert self.run.task.start is not None, "it is not admitted"
+        return self.run.task.start
+
+    @property
     def places(self) -> int:
-        return self._positive_places + self.frame_cap + 1
+        return self._positive_places + self._frame_cap + 1
 
     @property
     def unread(self) -> int:
         if self.prefix:
             return self.prefix.unread + len(self.generation.text)
-        return self.generation.prompt_length - min(self.positive, self.generation.prompt_length)
+        return max(0, self.generation.prompt_length - self.positive)
 
     @property
     def at_cap(self) -> bool:
-        return self.frames >= self.frame_cap or self.controls >= control_cap(self.generation.turns)
+        return self.frames >= self._frame_cap or self._controls >= control_cap(self.generation.turns)
 
-    def row(self, job: Job, slot: int, start: int) -> Row:
-        branches = Span(start, self.positive), Span(start + self._positive_places, self.negative)
-        return Row(slot, *branches, job.cfg_scale, job.steps, self._noise)
+    def row(self) -> Row:
+        branches = Span(self.start, self.positive), Span(self.start + self._positive_places, self.negative)
+        return Row(self.run.slot, *branches, self.run.job.cfg_scale, self.run.job.steps, self._noise)
 
     def follow(self, control: Control) -> None:
         self.positive += 1
@@ -51,28 +73,16 @@ class Speech:
             self.frames, self.negative = self.frames + 1, self.negative + 1
             self._noise = torch.randn(len(self._noise), generator=self._random)
             return
-        self.controls += 1
+        self._controls += 1
         if control == Control.SPEECH_START:
             self.negative = 0
         elif control == Control.SPEECH_END:
-            self.mark()
+            self._marks.append(self.frames)
 
-    def mark(self) -> None:
-        if self.frames > self.marks[-1]:
-            self.marks.append(self.frames)
-
-
-@dataclass(eq=False)
-class Run:
-    """A job keeps one slot for life. At any time it has a generation under way, or silence to send, or neither."""
-
-    job: Job
-    slot: int
-    parts: Iterator[Generation | int]
-    task: Task  # Carries the listener's state from one generation to the next.
-    speech: Speech | None = None
-    silence: int = 0
-    samples: int = 0
-    segments: list[Segment] = field(default_factory=list)
-    admitted: bool = False
-    prefilled: bool = False
+    def segments(self, *, whole: bool) -> list[Segment]:
+        """They name their turns only if the model marked exactly one for each."""
+        began = self.run.samples - self.frames * FRAME_SAMPLES
+        edges = [began + frames * FRAME_SAMPLES for frames in sorted({*self._marks, self.frames})]
+        matched = whole and len(edges) - 1 == self.generation.turns
+        spans = enumerate(itertools.pairwise(edges), self.generation.first_turn)
+        return [Segment(start, end, turn if matched else None) for turn, (start, end) in spans]

@@ -149,7 +149,9 @@ class Scheduler:
         if listeners and self._keeps_up:
             in_hand = SHARE * _least_in_hand(listeners, now)
             spare = in_hand - self.speaking.seconds(sum(_in_hand(task, now) < LEAD for task in listeners))
-            if spare < self.reading.seconds(1) and now - unread[0].served_at < STARVED:
+            if now - unread[0].served_at > STARVED:
+                spare = max(spare, SHARE * self.speaking.seconds(len(rows)))
+            elif spare < self.reading.seconds(1):
                 return None
             seconds = min(seconds, spare)
         tasks = [task for task in unread if task.hurried] if hurried else unread

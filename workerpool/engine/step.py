@@ -55,6 +55,11 @@ class Step:
     def silence(self, slot: int) -> None:
         self.codec_state[slot] = 0
 
+    def wait(self) -> None:
+        """Until the device has done all that it was given."""
+        if self.model.device.type != "cpu":
+            torch.accelerator.synchronize()
+
     def run(self, rows: Sequence[Row]) -> tuple[list[int], NDArray[np.int16]]:
         """Each row's control token, and its samples, which mean something only after Control.FRAME."""
         padded = self.pad(rows)
