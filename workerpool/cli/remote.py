@@ -45,7 +45,7 @@ class Remote(msgspec.Struct, frozen=True):
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
             raise SetupError("--api_key: a key has only printable ASCII characters")
         with contextlib.suppress(ValueError):
-            base = URL(self.url if "://" in (self.url or "") else f"http://{self.url}")
+            base = URL(self.url if self.url and "://" in self.url else f"http://{self.url}")
             if base.scheme in ("http", "https") and base.host and not (base.user or base.query or base.fragment):
                 return base
         raise SetupError("--url: give an address such as http://localhost:8000")

@@ -94,7 +94,7 @@ def _checked_output(say: Say) -> Path | None:
     if say.subtitles is not None and Path(say.subtitles).suffix.lower() not in subtitles.EXTENSIONS:
         raise SetupError("--subtitles: end the name in .srt or .vtt")
     taken = {os.path.realpath(say.file)} if say.file else set()
-    for name in filter(None, (say.output != "-" and say.output, say.subtitles)):
+    for name in filter(None, (None if say.output == "-" else say.output, say.subtitles)):
         path = Path(os.path.realpath(name))
         if str(path) in taken:
             raise SetupError(f"{name!r} is named twice, and would be overwritten; give each file its own name.")

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import av
 import numpy as np
@@ -45,7 +45,7 @@ class Reader:
             for phonemes in self.model.phonemize(sentence):
                 for breath in _breaths(phonemes):
                     samples = self.model.phoneme_ids_to_audio(self.model.phonemes_to_ids(breath), pace)
-                    yield _resampled(np.ravel(samples), round(self.model.config.sample_rate * self.shift))
+                    yield _resampled(cast(Samples, samples), round(self.model.config.sample_rate * self.shift))
 
 
 def load_readers(threads: int, report: Report = lambda stage, fraction=None: None) -> dict[str, Reader]:
