@@ -6,6 +6,7 @@ import http.client
 import io
 import os
 import re
+import socket
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -74,12 +75,16 @@ def test_a_front_restarts_under_load_and_no_request_fails(running):
         assert reply.status == 200, reply.body
         assert heard(reply.body) == [(voice, text)]
 
-    with Callers(8, call) as callers:
+    with Callers(4, call) as callers:
         until(lambda: all(front.health()["total_processed"] > 4 for front in (BLUE, GREEN)))
         until(lambda: BLUE.health()["active"])
         running.processes["front-blue"].terminate()
+        until(lambda: not BLUE.ready())
+        # More than the load's connections, before the proxy's next check, so that some meet the draining front.
+        late = [ask(PROXY, text="Hi.", voice="a") for _ in range(16)]
+        assert [heard(connection.getresponse().read()) for connection in late] == [[("a", "Hi.")]] * 16
         assert running.processes["front-blue"].wait(120) == 0
-        callers.let_finish(8)
+        callers.let_finish(4)
         running.start("front-blue")
         until(BLUE.ready, seconds=400)
         until(lambda: BLUE.health()["total_processed"] > 4)
@@ -103,9 +108,10 @@ def test_a_hang_up_reaches_the_front(running):
     workers = [psutil.Process(front.health()["worker_states"][0]["pid"]) for front in (BLUE, GREEN)]
     for worker in workers:
         worker.suspend()
-    connection = ask(PROXY, text="Never mind.")
-    until(held)
-    connection.close()
+    with socket.create_connection(("127.0.0.1", PROXY.port)) as caller:
+        # In one packet, which leaves the proxy no other reason to watch the socket.
+        caller.sendall(b"POST /tts?text=Hi HTTP/1.1\r\nHost: localhost\r\nContent-Length: 0\r\n\r\n")
+        until(held)
     until(lambda: not held(), seconds=60)
     for worker in workers:
         worker.resume()

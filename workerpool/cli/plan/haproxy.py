@@ -23,6 +23,8 @@ defaults
     timeout server 12h
     timeout tunnel 12h
     timeout client-fin 30s
+    # A caller who hangs up frees the worker at once. Set on the backend alone, it misses some.
+    option abortonclose
 
 frontend callers
     bind {bind}
@@ -37,8 +39,6 @@ backend fronts
     retry-on conn-failure empty-response 503
     retries 3
     option redispatch 1
-    # A caller who hangs up frees the worker at once.
-    option abortonclose
     default-server check inter 500ms fall 1 rise 2
 """
 
