@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from tests.engine.rig import Rig
 from tests.fixtures.readback.reader import Run, read
@@ -90,6 +97,12 @@ class AnyOrder(RuleBasedStateMachine):
     @property
     def living(self):
         return [link for link in self.links if link.alive]
+
+    @initialize(live=st.booleans())
+    def begin_with_work_under_way(self, live):
+        self.submit(2, live, takes=1)
+        for pick in range(len(self.links)):
+            self.work(pick, steps=1, delivered=True)
 
     @rule(count=st.integers(1, 4), live=st.booleans(), takes=st.integers(1, 2))
     def submit(self, count, live, takes):

@@ -72,7 +72,9 @@ class Metrics(Collector):
         total = GaugeMetricFamily("workerpool_kv_total_positions", "KV that the budget allows", labels=["worker"])
         restarts = CounterMetricFamily("workerpool_restarts", "Workers replaced", labels=["worker"])
         for worker in self._dispatcher.workers:
-            values = len(worker.requests), worker.stats.kv_used, worker.stats.kv_total, worker.restarts
-            for family, value in zip((held, used, total, restarts), values, strict=True):
-                family.add_metric([str(worker.id)], value)
+            label = [str(worker.id)]
+            held.add_metric(label, len(worker.requests))
+            used.add_metric(label, worker.stats.kv_used)
+            total.add_metric(label, worker.stats.kv_total)
+            restarts.add_metric(label, worker.restarts)
         yield from (held, used, total, restarts)
