@@ -1,6 +1,7 @@
 """How many live streams one front process holds, with a stand-in worker that only paces frames.
 
-The stand-in answers at once, so all of the time to first audio is overhead.
+The stand-in answers at once, so all of the time to first audio is overhead. That time is taken twice: by the client
+that holds the streams, whose own event loop is as busy as the front's, and by a probe that does nothing else.
 Usage: python tools/bench_front.py [--format pcm|mp3] [--streams 500 ...]
 """
 
@@ -10,8 +11,11 @@ import collections
 import contextlib
 import functools
 import gc
+import http.client
+import json
 import os
 import queue
+import random
 import socket
 import subprocess
 import sys
@@ -35,6 +39,7 @@ TEXT = "The ferry left at noon, and nobody on the quay thought to wave until it 
 FRAMES = 60
 SECONDS = FRAMES * FRAME_SECONDS
 BATCHES = 8  # Frames come in this many bursts a frame time, as from eight batched workers.
+PROBES_A_SECOND = 25
 MP3_BYTES_A_SECOND = 96_000 / 8
 
 
@@ -44,8 +49,9 @@ def be_the_worker() -> None:
     batches = collections.deque({} for _ in range(BATCHES))  # The next one due is first: job id -> frames to come.
 
     def listen() -> None:
+        codec = messages.CommandCodec()
         while packet := messages.read_packet(sys.stdin.buffer):
-            commands.put(messages.decode_command(packet))
+            commands.put(codec.decode(packet))
         os._exit(0)
 
     def send(events: list[messages.Event]) -> None:
@@ -68,7 +74,10 @@ def be_the_worker() -> None:
             batches.rotate(-1)
             due += FRAME_SECONDS / BATCHES
             continue
-        if isinstance(job, messages.Job):
+        if isinstance(job, messages.Cancel):
+            for batch in batches:
+                batch.pop(job.id, None)
+        elif isinstance(job, messages.Job):
             if (voice := job.voices[0]).digest not in spoken:
                 samples = np.resize(np.frombuffer(voice.samples, np.float32), (FRAMES, FRAME_SAMPLES))
                 spoken[voice.digest] = [(frame * 32767).astype("<i2").tobytes() for frame in samples]
@@ -82,6 +91,23 @@ def be_the_front(flags: list[str]) -> None:
     launch = functools.partial(ProcessLink, command=[sys.executable, __file__, "worker"])
     with mock.patch("workerpool.cli.serve.Pool", functools.partial(Pool, launch=launch)):
         cli.main(flags)
+
+
+def be_the_probe(port: int, audio_format: str) -> None:
+    """For the seconds given on stdin, call at random and hang up at the first byte of audio. Print each wait in ms."""
+    body = json.dumps({"text": TEXT, "stream": True, "format": audio_format}).encode()
+    draw, waits = random.Random(0), []
+    seconds = float(input())
+    end = time.perf_counter() + seconds
+    while (began := time.perf_counter()) < end:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("POST", "/tts", body, {"Content-Type": "application/json"})
+            with connection.getresponse() as reply:
+                if reply.status != 200 or not reply.read(1):
+                    sys.exit(f"The probe got no audio, and status {reply.status}.")
+                waits.append(1000 * (time.perf_counter() - began))
+        time.sleep(draw.expovariate(PROBES_A_SECOND))
+    print(json.dumps(waits))
 
 
 class Mp3Client(Client):
@@ -98,7 +124,12 @@ class Mp3Client(Client):
         return record
 
 
-async def measure(client: Client, front: psutil.Process, streams: int) -> str:
+def percentiles(waits: list[float]) -> str:
+    p50, p95, p99 = np.percentile(waits, [50, 95, 99])
+    return f"p50 {p50:.1f}, p95 {p95:.1f}, p99 {p99:.1f} ms of {len(waits)}"
+
+
+async def measure(client: Client, front: psutil.Process, probe: psutil.Popen, streams: int) -> str:
     """Callers arrive at random, at a rate that keeps `streams` playing. Figures are from after the ramp."""
     async with client:
         while True:
@@ -113,19 +144,22 @@ async def measure(client: Client, front: psutil.Process, streams: int) -> str:
         sending = asyncio.create_task(client.send([TEXT] * len(arrivals), arrivals))
         await asyncio.sleep(SECONDS)
         front.cpu_percent()
-        await asyncio.sleep(arrivals[-1] - SECONDS)
+        loaded_seconds = arrivals[-1] - SECONDS
+        print(loaded_seconds, file=probe.stdin, flush=True)
+        await asyncio.sleep(loaded_seconds)
         cpu, grown = front.cpu_percent(), front.memory_info().rss - idle_bytes
         records, _ = await asyncio.gather(sending, warming)
     playbacks = [play(record.chunks, BUFFER_MS / 1000) for record in records]
     loaded = [record for record in records if record.sent > SECONDS and record.chunks]
-    p50, p95 = np.percentile([1000 * record.ttfb for record in loaded], [50, 95])
+    probed, heard = json.load(probe.stdout), [1000 * record.ttfb for record in loaded]
     live = [sum(other.sent <= record.sent < other.ended for other in records) for record in loaded]
     short = sum(bool(record.error) or record.audio_seconds < SECONDS - 1e-6 for record in records)
     stalls = sum(len(playback.stalls) for playback in playbacks if playback)
     mean = np.mean(live)
     return (
         f"{mean:.0f} streams ({min(live)} to {max(live)}), {listeners_held(records, playbacks)} held, "
-        f"{stalls} stalls, {short} failed; first audio p50 {p50:.1f} ms, p95 {p95:.1f} ms; "
+        f"{stalls} stalls, {short} failed; "
+        f"first audio at the probe {percentiles(probed)}, at the client {percentiles(heard)}; "
         f"front {cpu:.0f}% of a core ({cpu / mean:.3f}% a stream), "
         f"{idle_bytes / 2**20:.0f} MiB and {grown / mean / 2**10:.0f} KiB a stream"
     )
@@ -138,16 +172,20 @@ def main() -> None:
     args = parser.parse_args()
     gc.disable()  # The client's own pauses would count against the server.
     for streams in args.streams:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
         command = [sys.executable, __file__, "front", f"--port={port}", f"--batch_per_worker={2 * streams}"]
         front = psutil.Popen(command, stderr=subprocess.DEVNULL)
+        command = [sys.executable, __file__, "probe", str(port), args.format]
+        probe = psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         client = (Client if args.format == "pcm" else Mp3Client)(f"http://127.0.0.1:{port}")
         try:
-            print(f"{args.format}:", asyncio.run(asyncio.wait_for(measure(client, front, streams), 20 * SECONDS)))
+            measuring = asyncio.wait_for(measure(client, front, probe, streams), 20 * SECONDS)
+            print(f"{args.format}:", asyncio.run(measuring))
         finally:
-            front.kill()
-            front.wait()
+            for process in front, probe:
+                process.kill()
+                process.wait()
 
 
 if __name__ == "__main__":
@@ -156,5 +194,7 @@ if __name__ == "__main__":
             be_the_worker()
         case ["front", *flags]:
             be_the_front(flags)
+        case ["probe", port, audio_format]:
+            be_the_probe(int(port), audio_format)
         case _:
             main()

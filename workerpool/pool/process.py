@@ -14,7 +14,7 @@ from typing import BinaryIO, cast
 
 import msgspec
 
-from workerpool.messages import Command, Event, Start, decode_events, encode, read_packet, write_packet
+from workerpool.messages import Command, CommandCodec, Event, Start, decode_events, read_packet, write_packet
 from workerpool.pool.worker import KILLED
 
 # -P keeps the user's working directory from shadowing our imports.
@@ -50,11 +50,12 @@ class ProcessLink:
                 os.killpg(self._process.pid, signal.SIGKILL)  # With any compiler that it is running.
 
     def _write(self) -> None:
+        codec = CommandCodec()
         with contextlib.suppress(BrokenPipeError), cast(BinaryIO, self._process.stdin) as pipe:
             with contextlib.suppress(AttributeError, OSError):
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
             while command := self._commands.get():
-                write_packet(pipe, encode(command))
+                write_packet(pipe, codec.encode(command))
 
     def _read(self, on_events: Callable[[list[Event]], None], on_exit: Callable[[str], None]) -> None:
         try:

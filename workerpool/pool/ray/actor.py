@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import ray
 
-from workerpool.messages import CannotStart, Start, decode_command, encode
+from workerpool.messages import CannotStart, CommandCodec, Start, encode
 from workerpool.pool.process import ProcessLink
 from workerpool.pool.ray.shares import Resources, settle
 
@@ -16,7 +16,8 @@ class WorkerActor:
     """`send` and `receive` run side by side, each with one call at a time, which keeps the packets in order."""
 
     def __init__(self, packet: bytes, wanted: Resources) -> None:
-        start = decode_command(packet)
+        self._codec = CommandCodec()  # The far end of the front's link; the link to the worker has its own.
+        start = self._codec.decode(packet)
         assert isinstance(start, Start)
         here = ray.get_runtime_context().get_node_id()
         self._node = next(node for node in ray.nodes() if node["NodeID"] == here)
@@ -32,7 +33,7 @@ class WorkerActor:
 
     def send(self, packets: list[bytes]) -> None:
         for packet in packets:
-            self._link.send(decode_command(packet))
+            self._link.send(self._codec.decode(packet))
 
     def receive(self) -> list[bytes]:
         return take_all(self._packets)
