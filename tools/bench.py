@@ -80,9 +80,10 @@ async def send(url: str, texts: list[str], seconds: float = STANDARD_SECONDS) ->
     async with Client(url) as client:
         records = await client.send(texts, voice=VOICE, max_seconds=seconds)
     assert not any(record.error for record in records), records
-    all_running = max(record.chunks[0][0] for record in records), min(record.chunks[-1][0] for record in records)
-    times = [[came for came, _ in record.chunks if all_running[0] <= came <= all_running[1]] for record in records]
-    frame = median((each[-1] - each[0]) / (len(each) - 1) for each in times if each[1:]) if any(t[1:] for t in times) else float("nan")
+    start, end = max(record.chunks[0][0] for record in records), min(record.chunks[-1][0] for record in records)
+    all_running = [[came for came, _ in record.chunks if start <= came <= end] for record in records]
+    paces = [(times[-1] - times[0]) / (len(times) - 1) for times in all_running if len(times) > 1]
+    frame = median(paces) if paces else float("nan")
     throughput = sum(record.audio_seconds for record in records) / max(record.ended for record in records)
     return Figures(throughput, median(record.ttfb for record in records), frame)
 
@@ -124,7 +125,9 @@ def report(results: dict[int, dict[str, Figures]]) -> None:
             line = f"{count:3} {name:24}{each.throughput:10.3f}{each.first:9.2f}{1000 * each.frame:9.0f}"
             if peers and name in OURS:
                 line += f"{each.throughput / max(p.throughput for p in peers):8.1f}"
-                line += f"{min(p.first for p in peers) / each.first:6.1f}{min(p.frame for p in peers) / each.frame:6.1f}"
+                line += (
+                    f"{min(p.first for p in peers) / each.first:6.1f}{min(p.frame for p in peers) / each.frame:6.1f}"
+                )
             print(line, flush=True)
 
 
@@ -182,7 +185,9 @@ def main() -> None:
     if args.plot:
         plot(results, args.plot)
     if not args.no_profile:
-        subprocess.run([sys.executable, "-m", "tools.profile_frame", "--model", model, "--device", args.device], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "tools.profile_frame", "--model", model, "--device", args.device], check=True
+        )
 
 
 if __name__ == "__main__":

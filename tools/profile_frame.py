@@ -12,6 +12,11 @@ from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
+from workerpool.engine.host import tune_environment
+
+tune_environment(sharers=1)
+
+# ruff: noqa: E402
 import torch
 
 from tests.engine.rig import Rig

@@ -148,7 +148,7 @@ def test_the_prefix_cache_is_bounded_and_keyed_by_content(rig):
 
 
 def test_requests_wait_for_kv_and_one_that_can_never_fit_is_refused(rig):
-    rig.engine.scheduler.places = 1000
+    rig.engine.scheduler.common_places = 1000
     rig.engine._room = type(rig.engine._room)(65_536, 1000)
     ids = [rig.add(f"Turn {number}.", voice="a") for number in range(4)]
     huge = rig.add("x" * 600, voice="a", normalize=False)

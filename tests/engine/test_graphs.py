@@ -83,12 +83,26 @@ def test_a_wrong_fused_kernel_is_caught_at_start_up(monkeypatch, caplog):
     def misplaced(query, key, value, rows, offsets, *rest, **options):
         return varlen_attn(query, key, value, rows, offsets * 0, *rest, **options)
 
+    monkeypatch.setattr(graphs, "buckets", lambda batch: [batch])
     monkeypatch.setattr(varlen, "varlen_attn", misplaced)
     rig = Rig(parity.CHECKPOINT, parity.VOICES, batch_per_worker=2)
     step = rig.engine.stepper
-    assert not graphs.capture_step(step, 2, Trial(step, rig.settings).rows, capture_on_tape)
-    assert step.captured is None
+    assert graphs.capture_step(step, 2, Trial(step, rig.settings).rows, capture_on_tape)
+    assert step.captured.language is None
     assert "The language graph differs" in caplog.text
+    assert min(scores_in_a_batch(rig, parity.CASES[1:2])) >= 60
+
+
+def test_graphs_that_ignore_new_inputs_are_dropped(caplog):
+    def stale(call):
+        outputs = call()
+        return lambda: outputs
+
+    rig = Rig(parity.CHECKPOINT, parity.VOICES, batch_per_worker=2)
+    step = rig.engine.stepper
+    assert not graphs.capture_step(step, 2, Trial(step, rig.settings).rows, stale)
+    assert step.captured is None
+    assert "The solver graph differs" in caplog.text
 
 
 @pytest.mark.gpu

@@ -25,7 +25,10 @@ needs_piper = pytest.mark.skipif(not importlib.util.find_spec("piper"), reason="
 def readers():
     if not importlib.util.find_spec("piper"):
         pytest.skip("needs the piper extra")
-    return load_readers(threads=1)
+    readers = load_readers(threads=1)
+    for reader in readers.values():  # The models draw their own noise, and take no seed.
+        reader.model.config.noise_scale = reader.model.config.noise_w_scale = 0
+    return readers
 
 
 @pytest.fixture
@@ -57,6 +60,10 @@ def pitch(samples):
     loud = windows[windows.std(axis=1) > samples.std()]
     echoes = np.fft.irfft(np.abs(np.fft.rfft(loud, 2400)) ** 2)
     return SAMPLE_RATE / np.median(60 + echoes[:, 60:340].argmax(axis=1))
+
+
+def test_without_noise_a_reading_repeats(readers):
+    assert np.array_equal(next(readers["oak"].read("Hello.")), next(readers["oak"].read("Hello.")))
 
 
 def test_each_turn_has_its_segment_and_its_voice(engine):
@@ -140,7 +147,7 @@ def test_the_daemon_speaks_bundled_voices_only_and_without_torch(tones):
 
 def test_a_missing_extra_names_the_fix(monkeypatch):
     monkeypatch.setitem(sys.modules, "piper", None)
-    with pytest.raises(SetupError, match=r"pip install 'vibevoice-workerpool\[piper\]'"):
+    with pytest.raises(SetupError, match=r"pip install '\.\[piper\]'"):
         load_readers(threads=1)
 
 

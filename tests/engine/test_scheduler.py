@@ -123,18 +123,34 @@ def test_whole_files_finish_though_streams_overload_the_worker():
 def test_short_requests_pass_one_that_waits_for_memory_but_cannot_starve_it():
     machine = Machine(FAST, places=1000)
     first = machine.arrive(0, live=False, places=600, frames=200)
-    second = machine.arrive(0.1, live=False, places=950)
+    second = machine.arrive(0.1, live=False, places=850)
     shorts = [machine.arrive(0.2 + 0.3 * index, live=False, frames=30) for index in range(100)]
     machine.run()
     assert machine.frames[shorts[0]][-1] < machine.frames[first][-1] < machine.frames[second][0]
     assert machine.frames[second][0] < machine.frames[first][-1] + 2 < machine.arrived[shorts[-1]]
 
 
+def test_a_live_stream_does_not_wait_for_books_that_fill_the_memory():
+    machine = Machine(FAST, places=1000)
+    books = [machine.arrive(at, live=False, places=875, frames=500) for at in (0, 0.1)]
+    stream = machine.arrive(1, live=True)
+    machine.run()
+    assert machine.frames[stream][-1] < machine.frames[books[0]][-1]
+
+
+def test_where_any_read_costs_more_than_a_frame_prompts_are_still_read_in_large_pieces():
+    machine = Machine(((0.006, 0.0001), (0.012, 0.00002)))  # A GPU: frames are graphs, and reads are not.
+    machine.arrive(0, live=True, frames=3000)
+    script = machine.arrive(1, live=False, unread=8000, frames=1)
+    machine.run()
+    assert machine.first_audio(script) < 2
+
+
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(
     st.sampled_from([FAST, SLOW]),
     st.integers(1, 6),
-    st.lists(st.tuples(st.floats(0, 5), st.booleans(), st.integers(1, 20), st.integers(0, 400), st.integers(1, 1000))),
+    st.lists(st.tuples(st.floats(0, 5), st.booleans(), st.integers(1, 20), st.integers(0, 400), st.integers(1, 875))),
 )
 def test_everything_finishes_and_no_place_has_two_owners(costs, batch, arrivals):
     machine = Machine(costs, batch, places=1000)

@@ -38,6 +38,7 @@ def choose_device(name: str) -> torch.device:
         if device.index >= (count := torch.cuda.device_count()):
             raise SetupError(f"--device {name}: torch {torch.__version__} sees {count} CUDA devices; try --device cpu")
         torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new shape, and every prompt is one.
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise SetupError("--device mps: torch sees no such device; try --device cpu")
     return device
@@ -88,6 +89,8 @@ def plan_memory(start: Start, placement: Placement, checkpoint: Checkpoint) -> B
         )
     if asked and device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(asked / total, device)
+    if device.type == "mps":  # Its kernels index a tensor with 32 bits.
+        places = min(places, 2**31 * placement.dtype.itemsize // place - 2)
     prefix_places = min(PREFIX_CACHE_PLACES, places // 8)
     places -= prefix_places
     return Budget(slots, places if asked else min(places, slots * PLACES_A_SLOT + 2 * language.context), prefix_places)

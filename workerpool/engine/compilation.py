@@ -38,11 +38,12 @@ class Region:
         self.compiled = torch.compile(module.forward, fullgraph=True, dynamic=False)
 
     def __call__(self, *tensors: Tensor) -> Any:
+        if not self.checking:
+            return self.compiled(*tensors)
         for tensor in tensors:
             torch._dynamo.mark_dynamic(tensor, 0)
         result = self.compiled(*tensors)
-        if self.checking:
-            check_close(self.name, result, self.eager(*tensors), self.dtype)
+        check_close(self.name, result, self.eager(*tensors), self.dtype)
         return result
 
 

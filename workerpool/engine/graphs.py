@@ -61,19 +61,20 @@ class Graphed:
 
 
 def capture_step(step: Step, batch: int, trial_rows: Callable[[int], list[Row]], capture: Capture) -> bool:
-    """False if the step stays as it was, such as where the fused attention does not take the card or the type."""
-    parts = step.language, step.model.head.step, step.codec
-    language, solver, codec = (Graphed(piece, capture) for piece in parts)
-    pieces = Pieces(language, solver, codec, buckets(batch))
-    try:
-        for size in reversed(pieces.buckets):  # The largest first, so that the others fit in its memory.
-            for _ in range(2):  # The second time replays on other inputs than were captured.
-                _check(step, pieces, trial_rows(size))
-    except Exception as error:
-        log.warning("Running without CUDA graphs: %s", " ".join(str(error).split())[:300])
-        return False
-    step.captured = pieces
-    return True
+    """Capture all three pieces, or else the two with no attention. False if the step stays as it was."""
+    language, solver, codec = (Graphed(piece, capture) for piece in (step.language, step.model.head.step, step.codec))
+    for pieces in (Pieces(language, solver, codec, buckets(batch)), Pieces(None, solver, codec, buckets(batch))):
+        try:
+            for size in reversed(pieces.buckets):  # The largest first, so that the others fit in its memory.
+                for _ in range(2):  # The second time replays on other inputs than were captured.
+                    _check(step, pieces, trial_rows(size))
+        except Exception as error:
+            part = "The language model" if pieces.language else "The whole step"
+            log.warning("%s runs without CUDA graphs: %s", part, " ".join(str(error).split())[:300])
+        else:
+            step.captured = pieces
+            return True
+    return False
 
 
 def _check(step: Step, pieces: Pieces, rows: Sequence[Row]) -> None:
@@ -81,7 +82,8 @@ def _check(step: Step, pieces: Pieces, rows: Sequence[Row]) -> None:
     slots, starts, pasts, steps, cfg_scale, noise = step.upload(rows)
     spans = [span for row in rows for span in (row.positive, row.negative)]
     hidden, _ = step.language(slots, starts, pasts, attention.sliced(spans, model.device))
-    check_close("The language graph", pieces.language(slots, starts, pasts)[0], hidden, dtype)
+    if pieces.language:
+        check_close("The language graph", pieces.language(slots, starts, pasts)[0], hidden, dtype)
 
     latent = model.head(noise, hidden, cfg_scale, steps, 2, model.head.step)
     check_close("The solver graph", model.head(noise, hidden, cfg_scale, steps, 2, pieces.solver), latent, dtype)

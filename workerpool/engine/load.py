@@ -11,9 +11,9 @@ from filelock import FileLock
 
 from workerpool.engine import budget, compilation, graphs
 from workerpool.engine.generations import SPARE_FRAMES, Room
+from workerpool.engine.host import keep_freed_memory
 from workerpool.engine.loop import Report
 from workerpool.engine.prefixes import PrefixCache
-from workerpool.engine.process import keep_freed_memory
 from workerpool.engine.scheduler import Cost, Scheduler
 from workerpool.engine.step import Row, Step
 from workerpool.engine.vibevoice import VibeVoiceEngine
@@ -54,7 +54,7 @@ def load_vibevoice(start: Start, report: Report) -> VibeVoiceEngine:
             f"{device} ran out of memory. Stop what else is using it, or lower --memory_per_worker, "
             "--workers or --batch_per_worker"
         ) from None
-    room = Room(model.config.language.context, memory.places)
+    room = Room(model.config.language.context, scheduler.common_places)
     ready = Ready(os.getpid(), str(device), mode, max_turn_frames=room.frames(0, turns=1) - SPARE_FRAMES)
     prefixes = PrefixCache(model, tokenizer.control_ids[Control.FRAME], memory.prefix_places)
     return VibeVoiceEngine(ready, step, scheduler, prefixes, tokenizer, room, prefill_only=start.role == "prefill")

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from workerpool.audio.samples import Samples
+from workerpool.engine.host import usable_cores
 from workerpool.engine.loop import Engine, Report
 from workerpool.engine.piper_voices import Reader, load_readers
-from workerpool.engine.process import usable_cores
 from workerpool.errors import InvalidRequest, SetupError
 from workerpool.messages import (
     FRAME_SAMPLES,

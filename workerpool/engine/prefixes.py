@@ -48,11 +48,15 @@ class Prefix:
     def unread(self) -> int:
         return len(self.ids) - self._done + sum(encoding.unread for encoding in set(self._encodings))
 
+    @property
+    def begun(self) -> bool:
+        return self._done > 0
+
     def read(self, units: int) -> int:
         if encoding := next((encoding for encoding in self._encodings if encoding.unread), None):
             return encoding.read(units)
         language = self._model.language
-        if not self._done:
+        if not self.begun:
             self.kv = language.new_kv(len(self.ids))
         inputs = language.embed(self.ids)
         voices = [piece for encoding in self._encodings for piece in encoding.embeddings]

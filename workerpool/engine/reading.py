@@ -9,10 +9,15 @@ from workerpool.model.attention import Span
 
 
 def read(step: Step, speeches: list[Speech], units: int) -> dict[Speech, int]:
-    """One pass: a piece of the first one's voices or prefix, or else the text of all that are past those."""
-    first = speeches[0]
-    if first.prefix and first.prefix.unread:
-        return {first: first.prefix.read(units)}
+    """One pass: a piece of a prefix, if the first still needs one, or else the text of all that have theirs."""
+    unread = [(speech, speech.prefix) for speech in speeches if speech.prefix and speech.prefix.unread]
+    if unread and unread[0][0] is speeches[0]:
+        # One that is under way is finished first, so that few hold memory outside the cache.
+        speech, prefix = max(unread, key=lambda pair: pair[1].begun)
+        done = prefix.read(units)
+        if not prefix.unread:
+            _copy_in(step, speech, prefix.kv)
+        return {speech: done}
     ids: list[int] = []
     spans: dict[Speech, Span] = {}
     for speech in speeches:

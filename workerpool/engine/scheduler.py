@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from workerpool.messages import FRAME_SECONDS
@@ -14,6 +13,8 @@ MOST_UNITS = 1024  # Bounds a read's activations.
 SHORT_PROMPT = 128  # Units; a sentence or a paragraph in a known voice.
 TYPICAL_PROMPT = 32
 LIVE_MEMORY = 60.0  # For this many seconds after a live stream, steps stay short for the next one.
+NEARLY_FREE = 1.2  # A step may always grow to this many times its least cost.
+LIVE_PLACES_A_ROW = 4096
 SHARE = 0.7  # Of a time limit that a step is planned to use, since its cost is an estimate.
 
 
@@ -28,7 +29,8 @@ class Cost:
         return self.fixed + self.each * size if size else 0.0
 
     def size(self, seconds: float) -> int:
-        return max(0, math.floor((seconds - self.fixed) / self.each))
+        """What fits in that time, or else in little more than the smallest step takes anyway."""
+        return math.floor((max(seconds, NEARLY_FREE * self.seconds(1)) - self.fixed) / self.each)
 
     def observe(self, size: int, seconds: float) -> None:
         """Each term takes the blame for an error in proportion to its part in the estimate."""
@@ -71,6 +73,8 @@ class Speak:
 class Scheduler:
     def __init__(self, batch: int, places: int, speaking: Cost, reading: Cost) -> None:
         self.batch, self.places, self.speaking, self.reading = batch, places, speaking, reading
+        # The places above these are kept for short live streams, so that they never wait for an audiobook to end.
+        self.common_places = places - min(places // 8, LIVE_PLACES_A_ROW * batch)
         self.waiting: list[Task] = []
         self.admitted: list[Task] = []
         self._tickets = itertools.count()
@@ -90,15 +94,17 @@ class Scheduler:
 
     def admit(self) -> list[Task]:
         """Oldest first. Others pass one that does not fit, until they are all that stands in its way."""
-        admitted = []
+        admitted, may_pass = [], True
         for task in list(self.waiting):
-            task.start = self._gap(task.places, self.admitted)
+            end = self.places if task.live and task.places <= self.places - self.common_places else self.common_places
+            task.start = _gap(task.places, self.admitted, 0 if may_pass else self.common_places, end)
             if task.start is not None:
                 self.waiting.remove(task)
                 self.admitted.append(task)
                 admitted.append(task)
-            elif self._gap(task.places, (other for other in self.admitted if other.ticket < task.ticket)) is not None:
-                break
+            elif may_pass:
+                elders = [other for other in self.admitted if other.ticket < task.ticket]
+                may_pass = _gap(task.places, elders, 0, end) is None
         return admitted
 
     def plan(self, now: float) -> Read | Speak | None:
@@ -127,7 +133,7 @@ class Scheduler:
         if self._keeps_up:
             newborn = any(task.dry_at is None for task in urgent)
             seconds = 0 if newborn else min(self._longest_step(now), SHARE * _least_in_hand(ready, now))
-            size = min(size, max(1, len(urgent), self.speaking.size(seconds)))
+            size = min(size, max(len(urgent), self.speaking.size(seconds)))
         rows = (urgent + others)[:size]
         if others and others[0] not in rows and now - others[0].served_at > STARVED:
             rows = [*rows[: self.batch - 1], others[0]]
@@ -155,7 +161,7 @@ class Scheduler:
                 return None
             seconds = min(seconds, spare)
         tasks = [task for task in unread if task.hurried] if hurried else unread
-        return Read(tasks, min(MOST_UNITS, max(1, self.reading.size(seconds))))
+        return Read(tasks, min(MOST_UNITS, self.reading.size(seconds)))
 
     def _longest_step(self, now: float) -> float:
         """A stream that arrives waits for the step in hand, which should be shorter than its own first audio."""
@@ -163,14 +169,14 @@ class Scheduler:
             return SHARE * (self.reading.seconds(TYPICAL_PROMPT) + self.speaking.seconds(1))
         return LONGEST_READ
 
-    def _gap(self, places: int, holders: Iterable[Task]) -> int | None:
-        """The first free stretch that is long enough. It is worked out from its holders, so none can leak."""
-        free_from = 0
-        for start, length in sorted((task.start or 0, task.places) for task in holders):
-            if start - free_from >= places:
-                break
-            free_from = start + length
-        return free_from if free_from + places <= self.places else None
+
+def _gap(places: int, holders: list[Task], free_from: int, end: int) -> int | None:
+    """The first free stretch that is long enough. It is worked out from its holders, so none can leak."""
+    for start, length in sorted((task.start or 0, task.places) for task in holders):
+        if start - free_from >= places:
+            break
+        free_from = max(free_from, start + length)
+    return free_from if free_from + places <= end else None
 
 
 def _deadline(task: Task) -> float:

@@ -28,7 +28,7 @@ class Row(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    language: Piece
+    language: Piece | None  # None where the fused attention does not take the card or the type.
     solver: Piece
     codec: Piece
     buckets: Sequence[int]  # The only batch sizes that they take.
@@ -64,10 +64,10 @@ class Step:
         """Each row's control token, and its samples, which mean something only after Control.FRAME."""
         padded = self.pad(rows)
         slots, starts, pasts, steps, cfg_scale, noise = self.upload(padded)
-        if self.captured:
+        if self.captured and self.captured.language:
             hidden, control = self.captured.language(slots, starts, pasts)
         else:
-            spans = [span for row in rows for span in (row.positive, row.negative)]
+            spans = [span for row in padded for span in (row.positive, row.negative)]
             hidden, control = self.language(slots, starts, pasts, attention.sliced(spans, self.model.device))
         solver = self.captured.solver if self.captured else self.model.head.step
         latent = self.model.head(noise, hidden, cfg_scale, steps, max(row.steps for row in rows), solver)

@@ -60,7 +60,7 @@ static void tile(long rows, const float* x, const Weight* w, const float* scale,
     if (rows < ROWS) return tile<ROWS - 1>(rows, x, w, scale, bias, y, columns, depth);
   }
   Floats sums[ROWS][2] = {};
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (long k = 0; k < depth; k++, w += PANEL) {
     __builtin_prefetch((const char*)w + PREFETCH_BYTES);
     Floats left, right;
@@ -83,7 +83,8 @@ template <class Weight>
 static void product(const float* x, const Weight* w, const float* scale, const float* bias, float* y, long rows,
                     long columns, long depth, int threads) {
   const long blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
-#pragma omp parallel for collapse(2) schedule(static) num_threads(threads)
+  // Guided, since cores that share a machine do not keep pace with each other.
+#pragma omp parallel for collapse(2) schedule(guided) num_threads(threads)
   for (long block = 0; block < blocks; block++) {
     for (long column = 0; column < columns; column += PANEL) {
       const long first = block * rows / blocks, count = (block + 1) * rows / blocks - first;
