@@ -112,6 +112,7 @@ def problem(reply, status) -> dict:
     """Check an error's status and shape, and return it."""
     assert reply.status == status, reply.body[:500]
     assert reply.headers["Content-Type"].startswith("application/json")
+    assert reply.headers["X-Request-Id"]
     error = reply.json["error"]
     assert error.keys() == {"message", "type", "param", "code"}
     assert ("Retry-After" in reply.headers) == (status in (429, 503))

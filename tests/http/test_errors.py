@@ -66,6 +66,7 @@ def test_broken_http_is_a_400_and_no_traceback(stage, caplog, rest):
         client.sendall(b"POST /tts HTTP/1.1\r\nHost: localhost\r\n" + rest)
         reply = client.makefile("rb").read()
     assert reply[9:12] == b"400"
+    assert b"\r\nX-Request-Id: " in reply
     assert json.loads(reply.partition(b"\r\n\r\n")[2])["error"]["code"] == "invalid_request"
     assert "Traceback" not in caplog.text
     assert "Zanzibar" not in caplog.text

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import re
 
 import aiohttp
 import pytest
@@ -130,6 +131,27 @@ def test_a_speaker_keeps_a_voice_across_sentences(daemon, voice, one, two, expec
     script = f"{one}: Hi. So.\n{two}: No. Go.\n{one}: Up."
     items = converse(daemon, config(voice=voice), text(script), DONE)
     assert runs(audio(items)) == list(zip(expected, ["Hi. So.", "No. Go.", "Up."], strict=True))
+
+
+CAST = {"Host": "b", "Guest": "c"}
+
+
+@pytest.mark.parametrize(
+    ("voice", "script", "expected"),
+    [
+        (["b", "c"], "Ingredients:\nFlour: 200 g.", [("b", "Ingredients Flour 200 g")]),
+        (["b", "c", "d"], "To do:\nEggs: 2.\n[2] Go.", [("b", "To do Eggs 2"), ("c", "Go")]),
+        (["b", "c"], "1: Mix.\nSpeaker 1: So.\n2: Bake.", [("b", "1 Mix So 2 Bake")]),
+        ("b", "Speaker 2: Hi.\n[1] A note.", [("b", "Hi 1 A note")]),
+        (CAST, "Host: Read the sign. Guest: parking only.", [("b", "Read the sign Guest parking only")]),
+        (["b", "c"], "[S1]\nHello.\n[S2]\nHi.\n[S1]", [("b", "Hello"), ("c", "Hi")]),
+        (CAST, "Guest: [pause 0s]\nHello.\n**Host**:\nHi.\nGuest:", [("c", "Hello"), ("b", "Hi")]),
+    ],
+)
+def test_labels_are_never_spoken_and_all_else_is(daemon, voice, script, expected):
+    items = converse(daemon, config(voice=voice), text(script), DONE)
+    assert events(items, "error") == []
+    assert [(who, " ".join(re.findall(r"\w+", words))) for who, words in runs(audio(items))] == expected
 
 
 def test_another_format(daemon):

@@ -8,8 +8,8 @@ from workerpool.text import SentenceStream, is_speakable, split_sentences
 from workerpool.text.sentences import MAX_BUFFER_CHARS
 
 
-def streamed(pieces):
-    stream = SentenceStream()
+def streamed(pieces, voice=None):
+    stream = SentenceStream(voice)
     return [sentence for piece in pieces for sentence in stream.feed(piece)] + stream.flush()
 
 
@@ -49,7 +49,8 @@ def test_a_sentence_is_released_by_the_character_that_completes_it(text):
 
 def test_a_cut_makes_no_label():
     text = "Ask. Speaker 2: no. [2] agrees.\nSpeaker 2: Yes."
-    assert split_sentences(text) == ["Ask.", "Speaker 2, no.", "(2) agrees.", "Speaker 2: Yes."]
+    assert streamed(text, ["a", "b"]) == ["Ask.", "Speaker 2, no.", "(2) agrees.", "Speaker 2: Yes."]
+    assert streamed("Ask. Ann: no. Bo: so.\nAnn: Yes.", {"Ann": "a"}) == ["Ask.", "Ann, no.", "Bo: so.", "Ann: Yes."]
 
 
 @pytest.mark.parametrize("unit", ["word ", "and [pause 1s] ", "a [long link](https://x.example) ", "你好，"])

@@ -104,6 +104,7 @@ async def _answer(front: Front, route: Route, request: web.BaseRequest) -> web.S
             break_off(request)
             raise asyncio.CancelledError from None
         reply = error_reply(error)
+        reply.headers.update(call.headers)  # `_label` sees only what has been through the router.
         if isinstance(raised, web.HTTPMethodNotAllowed):
             reply.headers[hdrs.ALLOW] = raised.headers[hdrs.ALLOW]
     if surplus:
@@ -112,8 +113,7 @@ async def _answer(front: Front, route: Route, request: web.BaseRequest) -> web.S
 
 
 async def _label(request: web.Request, response: web.StreamResponse) -> None:
-    response.headers["X-Request-Id"] = request[CALL].id
-    response.headers["X-Content-Type-Options"] = "nosniff"
+    response.headers.update(request[CALL].headers)
 
 
 async def _until(condition: Callable[[], bool], deadline: float) -> bool:

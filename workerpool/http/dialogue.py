@@ -4,7 +4,8 @@ from typing import Any
 
 from workerpool.audio import VoiceLibrary
 from workerpool.options import Options
-from workerpool.text.labels import Label, Who, find_labels, who_is
+from workerpool.text.labels import Label, Who, disarm_start, label_of
+from workerpool.text.script import voices_of
 
 
 class Dialogue:
@@ -12,23 +13,25 @@ class Dialogue:
 
     def __init__(self, options: Options, library: VoiceLibrary) -> None:
         self._library = library
-        voice = options.voice
-        self._listed = [voice] if isinstance(voice, str) else voice if isinstance(voice, list) else []
-        self._cast: dict[Who, str] = dict(enumerate(self._listed, start=1))
-        if isinstance(voice, dict):
-            self._cast = {who_is(label): name for label, name in voice.items()}
+        self._voices = voices = voices_of(options.voice)
+        self._listed = voices if isinstance(voices, list) else []
+        self._cast: dict[Who, str] = dict(enumerate(voices, start=1)) if isinstance(voices, list) else dict(voices)
         self._heard: dict[Who, str] = {}
         self._speaker: Label | None = None
 
     def options_for(self, sentence: str) -> dict[str, Any]:
-        """Its `text` and, once there has been a label, its `voice`."""
-        text = f"{self._speaker.shown}:\n{sentence}" if self._speaker else sentence
-        for label in filter(None, find_labels(sentence.splitlines(), self._cast)):
+        """Its `text` and `voice`. Only the request's own voices decide what a label is."""
+        opening = [f"{self._speaker.shown}:"] if self._speaker else []
+        lines = [(line, label_of(line, self._voices)) for line in sentence.splitlines()]
+        for label in (label for _, label in lines if label):
             self._speaker = label
             if label.who not in self._heard:
                 self._heard[label.who] = self._cast[label.who] = self._voice_for(label.who)
         if self._speaker is None:
-            return {"text": text}
+            # With the whole list, the parser would guess at names from this one sentence.
+            return {"text": sentence, "voice": self._listed[:1]} if self._listed else {"text": sentence}
+        # The cast maps numbers, which would make a label of the "1:" in a recipe.
+        text = "\n".join([*opening, *(line if label else disarm_start(line, self._cast) for line, label in lines)])
         return {"text": text, "voice": {str(who): name for who, name in self._cast.items()}}
 
     def _voice_for(self, who: Who) -> str:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from workerpool.audio import StreamEncoder
-from workerpool.errors import QueueFull, RanAway, TTSError
+from workerpool.errors import QueueFull, RanAway, TTSError, Unavailable
 from workerpool.http.settings import HttpSettings
 from workerpool.options import Options
 from workerpool.pool import Order, Pool, Request
@@ -34,6 +34,11 @@ class Call:
     id: str = field(default_factory=new_request_id)
     arrived: float = field(default_factory=time.monotonic)
     accepted: bool = False  # From then on the pool logs and counts it.
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Those of every reply."""
+        return {"X-Request-Id": self.id, "X-Content-Type-Options": "nosniff"}
 
 
 class Lane:
@@ -70,6 +75,11 @@ class Front:
     def close(self) -> None:
         for lane in self.quick, self.streams, self.files, self.uploads, self._scripts:
             lane.close()
+
+    def check_open(self) -> None:
+        """For work that does not go through the pool, which makes this check itself."""
+        if self.draining.done():
+            raise Unavailable("The server is shutting down. Try again shortly.")
 
     async def parse(self, size: int, function: Callable[..., T], *args: object) -> T:
         """Run a parser, inline if its input is small."""

@@ -13,7 +13,7 @@ import msgspec
 from aiohttp import web
 
 from workerpool.errors import EngineError
-from workerpool.http.front import FRONT, Front
+from workerpool.http.front import FRONT, LONG_TEXT, Front
 from workerpool.pool import Request
 from workerpool.pool.request import Caption
 from workerpool.settings import doc
@@ -72,7 +72,8 @@ async def send_audio(request: web.Request, takes: list[Request]) -> web.StreamRe
         stats = _stats(saved)
         if order.options.response == "json":
             content_type = "application/json"
-            size, chunks = await front.parse(order.text_bytes, _as_json, saved, stats)
+            long = order.text_bytes > LONG_TEXT  # The audio is made, so this takes a lane that refuses nobody.
+            size, chunks = await front.files.run(_as_json, saved, stats) if long else _as_json(saved, stats)
         else:
             content_type, size, chunks = order.encoding.content_type, saved[0].size, saved[0].chunks()
         headers = _early_headers(takes[0], content_type) | {
@@ -109,7 +110,7 @@ async def _save(front: Front, take: Request, files: contextlib.ExitStack) -> _Sa
     await take.wait()
     # Closing the file, as a hang-up does, also stops its encoder at the next write.
     file = cast(BinaryIO, files.enter_context(tempfile.SpooledTemporaryFile(SPOOL_BYTES)))  # noqa: SIM115
-    lane = front.files if take.duration > LONG_SECONDS else front.quick
+    lane = front.quick if take.order.encoding.is_cheap and take.duration <= LONG_SECONDS else front.files
     try:
         seconds = await lane.run(take.save, file)
     except OSError as error:

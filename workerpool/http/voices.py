@@ -40,6 +40,7 @@ async def add_voice(request: web.Request) -> web.Response:
         if field not in form:
             raise InvalidRequest(f"{field} is missing. {wanted}", param=field)
     name, consent = (form[field].decode(errors="surrogateescape") for field in ("name", "consent"))
+    front.check_open()
     with front.working():
         await front.uploads.run(front.pool.library.add, name, form["audio_sample"], consent)
     return json_reply(Voice(name, name))
@@ -48,6 +49,7 @@ async def add_voice(request: web.Request) -> web.Response:
 @routes.delete("/v1/audio/voices/{name:[^/]+}")
 async def remove_voice(request: web.Request) -> web.Response:
     front, name = request.app[FRONT], request.match_info["name"]
+    front.check_open()
     with front.working():
         await front.uploads.run(front.pool.library.remove, name)
     return json_reply({"id": name, "deleted": True})

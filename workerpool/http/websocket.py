@@ -37,8 +37,7 @@ async def speech_stream(request: web.Request) -> web.WebSocketResponse:
     )
     if not _is_handshake(socket, request):
         raise InvalidRequest("This route is a WebSocket. Connect with a WebSocket client, or POST /v1/audio/speech.")
-    if front.draining.done():
-        raise Unavailable("The server is shutting down. Try again shortly.")
+    front.check_open()
     await socket.prepare(request)
     with front.working():
         code = await Session(front, socket, request[CALL]).run()
@@ -56,11 +55,11 @@ def _is_handshake(socket: web.WebSocketResponse, request: web.Request) -> bool:
 class Text:
     """What the client has written and the server has not yet begun to say."""
 
-    def __init__(self) -> None:
+    def __init__(self, splitter: SentenceStream) -> None:
         self.begun = self.complete = False
         self._unsplit = collections.deque[str]()
         self._unsplit_bytes = 0
-        self._splitter = SentenceStream()
+        self._splitter = splitter
         self._sentences = collections.deque[str]()
         self._arrived = asyncio.Event()
 
@@ -80,7 +79,7 @@ class Text:
         """The next one that has something to say, or None at the end."""
         while True:
             if self._sentences:
-                if is_speakable(sentence := self._sentences.popleft()):
+                if is_speakable(sentence := self._sentences.popleft(), self._splitter.voices):
                     return sentence
             elif self._unsplit:
                 piece = self._unsplit.popleft()
@@ -108,7 +107,7 @@ class Speaker:
     """Says one `Text` in order. While a sentence is sent, the next one is being made."""
 
     def __init__(self, session: "Session", values: dict[str, Any], sample: Order) -> None:
-        self.text = Text()
+        self.text = Text(SentenceStream(sample.options.voice))
         self.playing = False
         self._session, self._front = session, session.front
         self._values = values | {"seed": sample.seed}  # A drawn seed holds for the whole session.

@@ -11,6 +11,7 @@ from workerpool.errors import InvalidRequest
 from workerpool.text.cleaning import visible
 
 Who = int | str  # A speaker's number, or a name in the form that `_folded` gives.
+Voices = list[str] | Mapping[Who, str]
 
 _MAX_NAME_CHARS = 100
 _DIGITS = r"[0-9\uff10-\uff19]{1,9}"
@@ -45,7 +46,7 @@ def who_is(key: str) -> Who:
     return int(number[1]) if (number := _NUMBERED_KEY.fullmatch(name)) else name
 
 
-def find_labels(lines: list[str], voices: list[str] | Mapping[Who, str]) -> list[Label | None]:
+def find_labels(lines: list[str], voices: Voices) -> list[Label | None]:
     """Each line's label, if it has one under these voices."""
     labels = [_possible_label(line, voices) for line in lines]
     if isinstance(voices, Mapping):
@@ -57,9 +58,16 @@ def find_labels(lines: list[str], voices: list[str] | Mapping[Who, str]) -> list
     return [label if label and (isinstance(label.who, int) or label.who in names) else None for label in labels]
 
 
-def disarm_start(text: str) -> str:
-    """Keep text that was cut from the middle of a line from starting with a label: `[2]` becomes `(2)`."""
-    if (label := _possible_label(text, ["several", "voices"])) and isinstance(label.who, int):
+def label_of(line: str, voices: Voices) -> Label | None:
+    """The label that a line has whatever the other lines are: a number, or a mapped name."""
+    label = _possible_label(line, voices)
+    mapped = label and isinstance(voices, Mapping) and label.who in voices
+    return label if label and (mapped or isinstance(label.who, int)) else None
+
+
+def disarm_start(text: str, voices: Voices) -> str:
+    """Keep text from starting with a label: `[2]` becomes `(2)`, and `Guest:` becomes `Guest,`."""
+    if label := label_of(text, voices):
         return text[: label.end].translate(_DISARMED) + text[label.end :]
     return text
 
@@ -69,7 +77,7 @@ def disarm_turn(text: str) -> str:
     return _PROMPT_COLON.sub(",", text) if ":" in text else text
 
 
-def _possible_label(line: str, voices: list[str] | Mapping[Who, str]) -> Label | None:
+def _possible_label(line: str, voices: Voices) -> Label | None:
     if not (":" in line or "\uff1a" in line or "]" in line) or not (head := _HEAD.match(line)):
         return None
     end = head.end()

@@ -10,7 +10,9 @@ from workerpool.errors import InvalidRequest
 from workerpool.messages import Passage, Turn
 from workerpool.text.breaks import split_turn
 from workerpool.text.cleaning import clean, has_words
-from workerpool.text.labels import Who, disarm_turn, find_labels, who_is
+from workerpool.text.labels import Label, Voices, Who, disarm_turn, find_labels, label_of, who_is
+
+VoiceOption = str | list[str] | dict[str, str] | None
 
 MAX_SPEAKERS = 4
 MAX_PAUSE_SECONDS = 30
@@ -41,10 +43,10 @@ class _Block(NamedTuple):
     lines: list[str]
 
 
-def parse_script(text: str, voice: str | list[str] | dict[str, str] | None, *, normalize: bool = True) -> Script:
+def parse_script(text: str, voice: VoiceOption, *, normalize: bool = True) -> Script:
     """Raises InvalidRequest if there is nothing to say, or no telling who says it."""
-    voices = _by_speaker(voice) if isinstance(voice, dict) else [voice] if isinstance(voice, str) else voice or []
-    blocks = _blocks(text, voices)
+    voices, lines = voices_of(voice), text.splitlines()
+    blocks = _blocks(lines, find_labels(lines, voices), voices)
     read = _spoken if normalize else _as_typed
     parts = [(block.who, part) for block in blocks for part in read(block.lines)]
     if not any(isinstance(part, str) and has_words(part) for _, part in parts):
@@ -63,13 +65,19 @@ def parse_script(text: str, voice: str | list[str] | dict[str, str] | None, *, n
     return Script([Speaker(shown[who], chosen.get(who) or None) for who in cast], _passages(parts, cast))
 
 
-def is_speakable(text: str) -> bool:
-    """Whether `parse_script` would find anything to say."""
+def is_speakable(text: str, voices: Voices | None = None) -> bool:
+    """Whether there is anything to say, apart from pause tags and the labels that `label_of` knows."""
     if not has_words(text):
         return False
     if has_words(text[:1]) and ":" not in text and "\uff1a" not in text:
         return True
-    return any(has_words(_PAUSE.sub("", clean(block.lines))) for block in _blocks(text, []))
+    lines = text.splitlines()
+    blocks = _blocks(lines, [label_of(line, voices or []) for line in lines], [])
+    return any(has_words(_PAUSE.sub("", clean(block.lines))) for block in blocks)
+
+
+def voices_of(voice: VoiceOption) -> Voices:
+    return _by_speaker(voice) if isinstance(voice, dict) else [voice] if isinstance(voice, str) else voice or []
 
 
 def _by_speaker(mapping: dict[str, str]) -> dict[Who, str]:
@@ -82,9 +90,7 @@ def _by_speaker(mapping: dict[str, str]) -> dict[Who, str]:
     return voices
 
 
-def _blocks(text: str, voices: list[str] | dict[Who, str]) -> list[_Block]:
-    lines = text.splitlines()
-    labels = find_labels(lines, voices)
+def _blocks(lines: list[str], labels: list[Label | None], voices: Voices) -> list[_Block]:
     if first := next(filter(None, labels), None):
         blocks = [_Block(first.who, first.shown, [])]
     else:

@@ -4,7 +4,7 @@ import regex
 
 from workerpool.text.breaks import LINE_ENDS, MAX_TURN_CHARS, last_lesser_break, sentence_ends
 from workerpool.text.labels import disarm_start
-from workerpool.text.script import is_speakable
+from workerpool.text.script import VoiceOption, is_speakable, voices_of
 
 # Only a link, or text with no spaces, gets this far without a cut.
 MAX_BUFFER_CHARS = 4000
@@ -18,10 +18,11 @@ class SentenceStream:
     """Releases each sentence once it is certainly complete. Where the pieces were cut makes no difference.
 
     Each sentence is a script of its own. What has nothing to say, such as a label or a pause tag alone on its
-    line, goes out with the next sentence.
+    line, goes out with the next sentence. The request's `voice` option decides what a label is.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, voice: VoiceOption = None) -> None:
+        self.voices = voices_of(voice)
         self._buffer = "\n"  # A sentence that starts a line keeps the line end before it.
         self._wordless = ""
 
@@ -58,9 +59,9 @@ class SentenceStream:
     def _release(self, end: int) -> list[str]:
         text, self._buffer = self._buffer[:end], self._buffer[end:]
         if text[:1] not in LINE_ENDS:
-            text = disarm_start(text)
+            text = disarm_start(text, self.voices)
         self._wordless += text
-        if len(self._wordless) < MAX_BUFFER_CHARS and not is_speakable(text.lstrip()):
+        if len(self._wordless) < MAX_BUFFER_CHARS and not is_speakable(text.lstrip(), self.voices):
             return []
         sentence, self._wordless = self._wordless.strip(), ""
         return [sentence] if sentence else []
