@@ -239,3 +239,10 @@ def test_bundled_and_default_voices_cannot_be_removed(library, tmp_path):
     for name, reason in [("oak", "bundled"), ("ann", "default")]:
         with pytest.raises(InvalidRequest, match=reason):
             VoiceLibrary(tmp_path, "ann").remove(name)
+
+
+def test_a_decoder_that_cannot_start_is_not_a_missing_voice(library, tmp_path, monkeypatch):
+    (tmp_path / "ada.flac").write_bytes(sample(200, "FLAC"))
+    monkeypatch.setattr("sys.executable", str(tmp_path / "gone"))
+    with pytest.raises(SetupError, match="Python cannot be started"):
+        library.get("ada")

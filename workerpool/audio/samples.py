@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from workerpool.errors import InvalidRequest, TooLarge
+from workerpool.errors import InvalidRequest, SetupError, TooLarge
 from workerpool.messages import SAMPLE_BYTES, SAMPLE_RATE
 
 log = logging.getLogger(__name__)
@@ -66,6 +66,10 @@ def _decode(data: bytes) -> Samples:
         decoded = subprocess.run(command, input=data, capture_output=True, timeout=_DECODE_TIMEOUT)
     except subprocess.TimeoutExpired:
         raise InvalidRequest("The sample takes too long to decode; send a shorter one, as WAV.", param=_PARAM) from None
+    except OSError as error:  # Callers would take it for a fault of the sample's file.
+        raise SetupError(
+            f"Python cannot be started to decode the sample: {error.strerror}. Restart the server."
+        ) from None
     if decoded.returncode or not decoded.stdout:
         log.debug("The decoder ended with status %d: %r", decoded.returncode, decoded.stderr[-1000:])
         raise InvalidRequest("The sample is not readable audio; use WAV, FLAC, mp3, ogg, m4a or webm.", param=_PARAM)
