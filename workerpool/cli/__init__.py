@@ -14,7 +14,7 @@ COMMANDS = {
     "serve": "Serve text-to-speech over HTTP (the default).",
     "say": "Speak a text or a script into an audio file.",
     "voices": "List, add and remove voices.",
-    "plan": "Work out where workers should run.",
+    "plan": "Print the commands that start a topology.",
     "unit": "Print a systemd unit for this installation.",
 }
 

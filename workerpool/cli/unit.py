@@ -73,22 +73,28 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError("Every user can read a unit. Put the API key in a file, and pass --api_key_file")
     if not (args.api_key_file or http.allow_anonymous or is_loopback(http.host)):
         raise SetupError(f"--host {http.host} serves other machines; add --api_key_file, or --allow_anonymous")
-    flags = [*_flags(settings), *_flags(msgspec.structs.replace(http, api_key=None))]
-    packages = Path(__file__).parents[2]
-    python = {Path(sys.prefix), Path(sys.base_prefix), Path(sys.base_prefix).resolve()}
+    flags = [*changed_flags(settings), *changed_flags(msgspec.structs.replace(http, api_key=None))]
+    python, environment, reads = this_python()
     unit = render_unit(
         "workerpool text-to-speech",
-        [sys.executable, "-P", "-m", "workerpool", *flags],
-        # Another user's Python finds neither a checkout nor a `pip install --user`.
-        environment={} if packages.is_relative_to(sys.prefix) else {"PYTHONPATH": str(packages)},
+        [*python, "workerpool", *flags],
+        environment=environment,
         api_key_file=args.api_key_file and Path(args.api_key_file).expanduser().absolute(),
-        reads=[*python, packages, Path(settings.model), Path(settings.voice or "")],
+        reads=[*reads, Path(settings.model), Path(settings.voice or "")],
         writes=[Path(settings.voices)] if settings.voices else [],
         drain_seconds=http.drain_timeout,
         low_port=0 < http.port < 1024,
     )
     print(unit, end="")
     return 0
+
+
+def this_python() -> tuple[list[str], dict[str, str], list[Path]]:
+    """The words that run a module of this installation, the variables that they need, and the folders they read."""
+    packages, base = Path(__file__).parents[2], Path(sys.base_prefix)
+    # Another user's Python finds neither a checkout nor a `pip install --user`.
+    environment = {} if packages.is_relative_to(sys.prefix) else {"PYTHONPATH": str(packages)}
+    return [sys.executable, "-P", "-m"], environment, [Path(sys.prefix), base, base.resolve(), packages]
 
 
 def render_unit(
@@ -182,7 +188,7 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     return msgspec.structs.replace(settings, **{name: str(path.resolve()) for name, path in paths.items()})
 
 
-def _flags(settings: msgspec.Struct) -> Iterator[str]:
+def changed_flags(settings: msgspec.Struct) -> Iterator[str]:
     """Those that differ from their defaults."""
     for field in msgspec.structs.fields(settings):
         value = getattr(settings, field.name)

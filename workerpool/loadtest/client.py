@@ -10,10 +10,8 @@ from typing import Any, Self
 import aiohttp
 import msgspec
 
+from workerpool.loadtest.calling import CONNECT_SECONDS, TIMEOUT, base_address, complaint, key_headers
 from workerpool.messages import SAMPLE_BYTES, SAMPLE_RATE
-
-CONNECT_SECONDS = 30
-SILENCE_SECONDS = 900  # Longer than a server's default queue timeout, so that its own error comes first.
 
 
 class Record(msgspec.Struct):
@@ -48,17 +46,14 @@ class Client:
     """Use it with `async with`. Each request has a connection of its own, as separate callers would."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
-        self.url = url.rstrip("/")
+        self.url = base_address(url)
         self.finished = 0  # Running totals, for a display of progress.
         self.audio_seconds = 0.0
         self._api_key = api_key
 
     async def __aenter__(self) -> Self:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            headers={"Authorization": f"Bearer {self._api_key}"} if self._api_key else None,
-            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS),
-        )
+        headers, connector = key_headers(self._api_key), aiohttp.TCPConnector(limit=0, force_close=True)
+        self._session = aiohttp.ClientSession(connector=connector, headers=headers, timeout=TIMEOUT)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -99,7 +94,9 @@ class Client:
                 if response.status == 200:
                     await self._listen(response, record, began, audio)
                 else:
-                    record.error = f"{response.status}: {await _complaint(response)}"
+                    record.error = (
+                        f"{response.status}: {await complaint(response) or response.reason or 'no reason given'}"
+                    )
         except TimeoutError:
             record.error = "The server stopped answering."
         except aiohttp.ClientError as error:
@@ -130,10 +127,3 @@ def _seconds(headers: Mapping[str, str], name: str) -> float | None:
         return float(headers[name]) / 1000
     except (KeyError, ValueError):
         return None
-
-
-async def _complaint(response: aiohttp.ClientResponse) -> str:
-    try:
-        return str(msgspec.json.decode(await response.read())["error"]["message"])
-    except (ValueError, KeyError, TypeError):
-        return response.reason or "no reason given"

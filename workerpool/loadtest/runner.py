@@ -9,7 +9,6 @@ from typing import Any
 
 import aiohttp
 import msgspec
-from yarl import URL
 
 from workerpool.errors import SetupError
 from workerpool.loadtest.client import Client, poisson_arrivals
@@ -39,7 +38,7 @@ async def run_load(load: LoadSettings, url: str, api_key: str | None, settings: 
     if load.rate:
         plan.append((load.arrivals or load.concurrent, load.rate))
 
-    async with Client(_address(url), api_key) as client:
+    async with Client(url, api_key) as client:
         async with terminal.progress(lambda: "Warming up"):
             workers = await _wait_for_workers(client)
             warm_up = await client.speak(next(texts), max_seconds=min(max_seconds, WARM_UP_SECONDS))
@@ -80,18 +79,6 @@ async def run_load(load: LoadSettings, url: str, api_key: str | None, settings: 
     for path in filter(None, (load.json, load.report, load.save)):
         terminal.say(f"Wrote {path}")
     return 1 if results.errors else 0
-
-
-def _address(url: str) -> str:
-    try:
-        address = URL(url if "://" in url else f"http://{url}")
-    except ValueError:
-        address = URL()
-    if address.scheme not in ("http", "https") or not address.host:
-        raise SetupError("--url: give the server's address, such as http://127.0.0.1:8000")
-    if address.user or address.password or address.query_string or address.fragment:
-        raise SetupError("--url: give the address alone, and the key with --api_key")
-    return str(address)
 
 
 async def _wait_for_workers(client: Client) -> list[Worker]:

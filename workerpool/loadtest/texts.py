@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from workerpool.messages import FRAME_SAMPLES, SAMPLE_RATE, Turn
 from workerpool.options import MAX_SECONDS
 
 STANDARD_SECONDS = 5.34  # 40 frames.
@@ -69,5 +70,5 @@ def standard_texts() -> Iterator[str]:
 
 def ample_seconds(text: str) -> float:
     """Time enough to say `text`. A limit of one's own ends a stream cleanly, even on a model that never stops."""
-    frames = len(text.encode(errors="replace")) + 3 * sum(map(str.isdigit, text))
-    return min(round(frames / 7.5 + 10, 2), MAX_SECONDS)
+    frames = Turn(0, text.encode(errors="replace").decode()).frame_cap
+    return min(round(frames * FRAME_SAMPLES / SAMPLE_RATE + 10, 2), MAX_SECONDS)

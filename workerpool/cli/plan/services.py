@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +10,7 @@ import msgspec
 
 from workerpool.cli.plan import shares
 from workerpool.cli.plan.topology import Proxy, Ray, Topology, endpoint, naming
-from workerpool.cli.unit import _flags, render_unit
+from workerpool.cli.unit import changed_flags, render_unit, this_python
 from workerpool.errors import SetupError
 from workerpool.http.settings import HttpSettings, is_loopback
 from workerpool.settings import Settings, convert_flags
@@ -96,7 +95,7 @@ def _front(topology: Topology, name: str, settings: Settings, http: HttpSettings
         public = {topology.hosts[topology.proxy.host].address, topology.binds(topology.proxy)} - {"0.0.0.0", "::"}
         names = (endpoint(address, topology.proxy.port) for address in sorted(public) if not is_loopback(address))
         http = msgspec.structs.replace(http, allowed_host=(*http.allowed_host, *names))
-    command = [*python, "workerpool", *_flags(settings), *_flags(http)]
+    command = [*python, "workerpool", *changed_flags(settings), *changed_flags(http)]
     text = render_unit(
         f"workerpool front {name}",
         command,
@@ -153,13 +152,9 @@ def _proxy(topology: Topology, proxy: Proxy, file: Path) -> Service:
 
 
 def _python(topology: Topology) -> tuple[list[str], dict[str, str], list[Path]]:
-    """The words that run a module, the variables that they need, and the folders that they read."""
     if topology.python:
         return [topology.python, "-P", "-m"], {}, [Path(topology.python).parent.parent]
-    packages = Path(__file__).parents[3]
-    environment = {} if packages.is_relative_to(sys.prefix) else {"PYTHONPATH": str(packages)}
-    base = Path(sys.base_prefix)
-    return [sys.executable, "-P", "-m"], environment, [Path(sys.prefix), base, base.resolve(), packages]
+    return this_python()
 
 
 def _ray_address(topology: Topology, ray: Ray) -> str:
