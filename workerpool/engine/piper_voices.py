@@ -55,7 +55,7 @@ def load_readers(threads: int, report: Report = lambda stage, fraction=None: Non
         import onnxruntime
         from piper import PiperConfig, PiperVoice
     except ImportError as error:
-        raise SetupError(f"--model piper needs `pip install 'vibevoice-workerpool[piper]'` ({error})") from None
+        raise SetupError(f"--model piper needs `pip install '.[piper]'` in the clone ({error})") from None
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
