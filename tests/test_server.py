@@ -17,6 +17,11 @@ from workerpool import Cancelled, InvalidRequest, SetupError, TTSError, TTSServe
 LONG = "It goes on. [pause 10ms]" * 2000
 
 
+def idle(server):
+    health = server._pool.health()
+    return health.active == health.queue_size == 0
+
+
 @pytest.fixture(scope="module")
 def running(tones):
     with TTSServer(1, 8, 2, 1.3, READBACK, tones / "b.wav", False, voices=tones) as server:
@@ -27,7 +32,7 @@ def running(tones):
 def server(running):
     """Each test must leave nothing running, and LONG would run for minutes."""
     yield running
-    until(lambda: running._pool.idle, seconds=10)
+    until(lambda: idle(running), seconds=10)
 
 
 def pcm_of(wav):
@@ -94,7 +99,7 @@ def test_leaving_a_loop_or_dropping_a_stream_cancels_it(server):
     asyncio.run(interrupt())
     server.stream(LONG)
     gc.collect()
-    until(lambda: server._pool.idle, seconds=10)
+    until(lambda: idle(server), seconds=10)
     with pytest.raises(Cancelled):
         list(kept[0])
 
@@ -102,7 +107,7 @@ def test_leaving_a_loop_or_dropping_a_stream_cancels_it(server):
 @pytest.mark.parametrize("finished", [False, True])
 def test_cancel_ends_a_streams_loop_with_nothing_more(server, finished):
     stream, chunks = server.stream("More than a second." if finished else LONG), 0
-    until(lambda: server._pool.idle or not finished)
+    until(lambda: idle(server) or not finished)
     for _ in stream:
         stream.cancel()
         chunks += 1

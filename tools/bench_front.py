@@ -2,7 +2,7 @@
 
 The stand-in answers at once, so all of the time to first audio is overhead. That time is taken twice: by the client
 that holds the streams, whose own event loop is as busy as the front's, and by a probe that does nothing else.
-Usage: python tools/bench_front.py [--format pcm|mp3] [--streams 500 ...]
+Usage: python tools/bench_front.py [--format pcm|mp3] [--streams 510]
 """
 
 import argparse
@@ -168,24 +168,23 @@ async def measure(client: Client, front: psutil.Process, probe: psutil.Popen, st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--format", choices=["pcm", "mp3"], default="pcm")
-    parser.add_argument("--streams", type=int, nargs="+", default=[510], help="On average.")
+    parser.add_argument("--streams", type=int, default=510, help="On average.")
     args = parser.parse_args()
     gc.disable()  # The client's own pauses would count against the server.
-    for streams in args.streams:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        command = [sys.executable, __file__, "front", f"--port={port}", f"--batch_per_worker={2 * streams}"]
-        front = psutil.Popen(command, stderr=subprocess.DEVNULL)
-        command = [sys.executable, __file__, "probe", str(port), args.format]
-        probe = psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        client = (Client if args.format == "pcm" else Mp3Client)(f"http://127.0.0.1:{port}")
-        try:
-            measuring = asyncio.wait_for(measure(client, front, probe, streams), 20 * SECONDS)
-            print(f"{args.format}:", asyncio.run(measuring))
-        finally:
-            for process in front, probe:
-                process.kill()
-                process.wait()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, __file__, "front", f"--port={port}", f"--batch_per_worker={2 * args.streams}"]
+    front = psutil.Popen(command, stderr=subprocess.DEVNULL)
+    command = [sys.executable, __file__, "probe", str(port), args.format]
+    probe = psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    client = (Client if args.format == "pcm" else Mp3Client)(f"http://127.0.0.1:{port}")
+    try:
+        measuring = asyncio.wait_for(measure(client, front, probe, args.streams), 20 * SECONDS)
+        print(f"{args.format}:", asyncio.run(measuring))
+    finally:
+        for process in front, probe:
+            process.kill()
+            process.wait()
 
 
 if __name__ == "__main__":

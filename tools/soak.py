@@ -49,7 +49,7 @@ class Wrong(Exception):
 
 
 class KilledTwice(Exception):
-    """The one error that a good request may get."""
+    """The only cause for which a good request may get an error."""
 
 
 async def expect_audio(reply: aiohttp.ClientResponse) -> None:

@@ -114,6 +114,13 @@ class CannotStart(Message, frozen=True):
     reason: str
 
 
+class Died(Message, frozen=True):
+    """The last word, from whatever watched the worker."""
+
+    reason: str
+    killed: bool = False  # From outside, or with its machine, which is rarely a request's doing.
+
+
 class Accepted(Message, frozen=True):
     """Sent before any work on the job, so that only a job that was there is blamed for a crash."""
 
@@ -162,7 +169,7 @@ class Stats(Message, frozen=True):
     cache_misses: int = 0
 
 
-Event = Loading | Ready | CannotStart | Accepted | Admitted | Prefilled | Audio | Finished | Failed | Stats
+Event = Loading | Ready | CannotStart | Died | Accepted | Admitted | Prefilled | Audio | Finished | Failed | Stats
 
 # A worker sends a list of events for each step, and an empty one as a sign of life when idle.
 encode = msgspec.msgpack.encode

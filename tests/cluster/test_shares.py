@@ -44,5 +44,5 @@ def test_flags_that_ray_cannot_follow(flags, message):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.setattr("workerpool.pool.ray.RELAY_COMMAND", ("false",))  # Ray must never start out here.
-    with pytest.raises(SetupError, match=r"pip install 'vibevoice-workerpool\[ray\]'"):
+    with pytest.raises(SetupError, match=r"pip install '\.\[ray\]'"):
         TTSServer(ray="auto").start()

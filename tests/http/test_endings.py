@@ -154,7 +154,7 @@ def test_a_drain_waits_for_a_slow_reader_of_a_finished_reply():
         connection = ask(stage, text="Hi.", format="pcm")
         stage.begin(job := stage.job(), frames=1500)
         stage.end(job)
-        until(lambda: stage.pool.idle)
+        until(lambda: stage.pool.health().total_processed)
         stage.leave.set()
         until(lambda: stage.call("/ready").status == 503)
         problem(stage.tts("Late."), 503)

@@ -3,7 +3,7 @@
 import itertools
 
 from tests.engine.rig import library
-from workerpool.messages import Accepted, Admitted, Audio, Finished, Prefilled, Ready
+from workerpool.messages import Accepted, Admitted, Audio, Died, Finished, Prefilled, Ready
 from workerpool.options import Options
 from workerpool.pool import Order, Request
 from workerpool.pool.dispatcher import Dispatcher
@@ -65,5 +65,5 @@ class Puppets:
     def finish(self, request):
         self.say(self.holder(request), Finished(request.job.id, "stop", []))
 
-    def lose(self, worker, reason="it exited with 1"):
-        self.supervisor.lose(worker, reason, self.now)
+    def lose(self, worker, killed=False):
+        self.say(worker, Died("it is gone", killed))

@@ -21,11 +21,10 @@ from tests.engine.rig import Rig
 from tests.fixtures.readback.reader import Run, read
 from tests.support import READBACK, TONES
 from workerpool import Cancelled, EngineError, QueueFull, TTSError, Unavailable
-from workerpool.messages import Accepted, Cancel, Job, Pause
+from workerpool.messages import Accepted, Cancel, Died, Job, Pause
 from workerpool.options import Options
 from workerpool.pool import Pool, State, dispatcher
 from workerpool.pool import pool as pool_module
-from workerpool.pool.worker import KILLED
 from workerpool.settings import Settings
 
 BATCH, MAX_QUEUE, TIMEOUT = 2, 3, 100
@@ -144,13 +143,13 @@ class AnyOrder(RuleBasedStateMachine):
                 link.deliver()
 
     @precondition(lambda self: self.living)
-    @rule(pick=picks, reason=st.sampled_from([KILLED, "it exited with 1"]), last_words=st.booleans())
-    def crash(self, pick, reason, last_words):
+    @rule(pick=picks, killed=st.sampled_from([True, False]), last_words=st.booleans())
+    def crash(self, pick, killed, last_words):
         link = self.living[pick % len(self.living)]
         if last_words or not link.commands:
             link.deliver()
         link.alive = False
-        self.bury(link, reason)
+        self.bury(link, killed)
 
     @rule(seconds=st.sampled_from([1, 1, 1, 31, TIMEOUT + 1]))
     def advance(self, seconds):
@@ -161,7 +160,7 @@ class AnyOrder(RuleBasedStateMachine):
         for link in list(self.links):
             link.deliver()  # From a killed worker too, whose late words must be ignored.
             if not link.alive:
-                self.bury(link, KILLED)
+                self.bury(link, killed=True)
 
     @precondition(lambda self: len(self.pcm) > 6)
     @rule()
@@ -169,10 +168,10 @@ class AnyOrder(RuleBasedStateMachine):
         self.pool.drain()
         self.draining = True
 
-    def bury(self, link, reason):
+    def bury(self, link, killed):
         self.deaths.update(request for request in self.pcm if not request.ended.is_set())
         self.links.remove(link)
-        link.on_exit(reason)
+        link.on_exit(Died("it is gone", killed))
 
     @invariant()
     def each_request_is_in_one_place(self):
@@ -192,7 +191,8 @@ class AnyOrder(RuleBasedStateMachine):
                 link.work()
                 link.deliver()
             self.listen()
-            if self.pool.idle and not any(link.commands or link.engine.busy for link in self.living):
+            busy = any(link.commands or link.engine.busy for link in self.living)
+            if not busy and not self.pool._dispatcher.requests:
                 break
         if self.pool.failure:
             self.pool.stop()

@@ -8,7 +8,6 @@ from workerpool import Cancelled, EngineError, QueueFull, Unavailable
 from workerpool.messages import Accepted, Audio, Cancel, Pause, Prefilled
 from workerpool.pool import State
 from workerpool.pool.request import SECOND
-from workerpool.pool.worker import KILLED
 
 
 @pytest.mark.parametrize(("policy", "chosen"), [("least_loaded", 1), ("round_robin", 0)])
@@ -53,23 +52,50 @@ def test_after_a_kill_requests_run_together_and_after_a_second_apart():
     for held_after in 3, 1:
         for request in requests:
             pool.begin(request)
-        pool.lose(worker, KILLED)
+        pool.lose(worker, killed=True)
         pool.wait(1)
         assert (len(worker.requests), pool.ended) == (held_after, [])
     pool.begin(requests[0])
-    pool.lose(worker, KILLED)
+    pool.lose(worker, killed=True)
     assert pool.ended == requests[:1]
+    assert isinstance(requests[0].error, EngineError)
 
 
-@pytest.mark.parametrize("reason", [KILLED, "it exited with 1"])
-def test_only_a_request_that_both_workers_had_begun_is_blamed(reason):
+def test_a_suspect_that_gets_well_past_the_crash_lets_the_next_one_run():
+    pool = Puppets()
+    [worker], book, other = pool.workers, pool.submit(), pool.submit()
+    pool.begin(book, seconds=10)
+    pool.begin(other)
+    pool.lose(worker)
+    pool.wait(1)
+    pool.begin(book, seconds=11)
+    assert pool.dispatcher.queue == [other]
+    pool.say(worker, Audio(book.job.id, bytes(5 * SECOND)))
+    pool.begin(other)
+    pool.lose(worker)
+    assert (pool.ended, pool.dispatcher.queue) == ([other], [book])
+
+
+def test_a_request_whose_crash_comes_at_no_fixed_point_is_not_run_for_ever():
+    pool = Puppets()
+    request = pool.submit()
+    for seconds in 1, 20, 1:
+        assert not pool.ended
+        pool.begin(request, seconds)
+        pool.lose(pool.workers[0])
+        pool.wait(2)
+    assert isinstance(request.error, EngineError)
+
+
+@pytest.mark.parametrize(("killed", "error"), [(True, Unavailable), (False, EngineError)])
+def test_only_a_request_that_both_workers_had_begun_is_given_up_and_kills_are_not_its_fault(killed, error):
     pool = Puppets()
     guilty, unseen = pool.submit(), pool.submit()
     for _ in range(2):
         pool.say(pool.workers[0], Accepted(guilty.job.id))
-        pool.lose(pool.workers[0], reason)
+        pool.lose(pool.workers[0], killed)
         pool.wait(1)
-    assert isinstance(guilty.error, EngineError)
+    assert isinstance(guilty.error, error)
     assert pool.holder(unseen)
 
 

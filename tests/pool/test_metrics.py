@@ -5,6 +5,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.http.stage import Stage, ask
 from tests.support import until
+from workerpool.options import Options
 
 
 def families(daemon):
@@ -51,3 +52,12 @@ def test_an_observer_that_fails_costs_no_request():
         stage.pool.observers.insert(0, lambda _: 1 / 0)
         assert [stage.tts("Hi.").status for _ in range(2)] == [200, 200]
         until(lambda: scrape(stage)["requests_total:done"] == 2)
+
+
+def test_a_request_that_a_worker_holds_but_has_not_begun_is_queued():
+    with Stage(prompted=False) as stage:
+        stage.send = stage.commands.append  # The worker never answers.
+        stage.pool.submit(stage.pool.prepare(Options.checked({"text": "Hi."})))
+        figures = scrape(stage)
+        assert figures["held_requests:0"] == figures["queue_size"] == stage.health()["queue_size"] == 1
+        stage.pool.stop()

@@ -6,13 +6,15 @@ from collections.abc import Callable
 import msgspec
 
 from workerpool.errors import Cancelled, EngineError, InvalidRequest, QueueFull, TTSError, Unavailable
-from workerpool.messages import Accepted, Admitted, Audio, Cancel, Failed, Finished, Pause, Prefilled
+from workerpool.messages import SAMPLE_RATE, Accepted, Admitted, Audio, Cancel, Failed, Finished, Pause, Prefilled
 from workerpool.pool.request import Request, State
 from workerpool.pool.worker import Worker
 from workerpool.settings import Settings
 
 # Seconds of unread audio at which a stream is paused, and at which it goes on.
 PAUSE_AT, RESUME_AT = 30, 15
+# Samples past the point at which its worker died that clear a request of having caused it.
+CLEARED_AFTER = 5 * SAMPLE_RATE
 
 JobEvent = Accepted | Admitted | Prefilled | Audio | Finished | Failed
 
@@ -81,6 +83,9 @@ class Dispatcher:
                 if request.paused_since is None and request.unread_seconds >= PAUSE_AT:
                     request.paused_since = now
                     worker.send(Pause(event.id, paused=True))
+                if request.crashes and request.samples > request.crashed_at + CLEARED_AFTER:
+                    request.crashes, request.suspect = 0, False
+                    self.dispatch()
             case Finished():
                 worker.processed += 1
                 self.total_processed += 1
@@ -107,13 +112,17 @@ class Dispatcher:
         lost, worker.requests = worker.requests, {}
         present = [request for request in lost.values() if request.job.id not in worker.unacknowledged]
         in_both = [request for request in present if request.crashes]
-        guilty = [request for request in in_both if request.suspect or len(in_both) == 1]
+        given_up = [request for request in in_both if request.suspect or len(in_both) == 1]
+        guilty = [request for request in given_up if request.suspect or not killed]
         for request in present:
             request.crashes += 1
+            request.crashed_at = max(request.crashed_at, request.samples)  # It only grows, so reruns come to an end.
             request.suspect = request.crashes > 1 or not killed
         for request in lost.values():
             if request in guilty:
                 self._finish(request, EngineError("Two workers died while making this request. Try another text."), now)
+            elif request in given_up:
+                self._finish(request, Unavailable("Two workers died under this request. Send it again."), now)
             elif request.rewind():
                 self._requeue(request, now)
             else:

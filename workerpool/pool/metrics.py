@@ -1,15 +1,15 @@
 """What operators see: Prometheus metrics, and one log line a request. Neither holds users' text."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from workerpool.messages import Stats
-from workerpool.pool.dispatcher import Dispatcher
 from workerpool.pool.request import Request, State
+from workerpool.pool.worker import Worker
 
 log = logging.getLogger("workerpool")
 
@@ -19,8 +19,8 @@ FACTORS = (0.02, 0.05, 0.1, 0.2, 0.5, 0.8, 1, 1.5, 2, 5, 10, 30)
 
 
 class Metrics(Collector):
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, workers: list[Worker], queue_size: Callable[[], int]) -> None:
+        self._workers, self._queue_size = workers, queue_size
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -66,12 +66,12 @@ class Metrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("workerpool_queue_size", "Requests that no worker holds", len(self._dispatcher.queue))
+        yield GaugeMetricFamily("workerpool_queue_size", "Accepted requests that are not running", self._queue_size())
         held = GaugeMetricFamily("workerpool_held_requests", "Requests that hold a slot", labels=["worker"])
         used = GaugeMetricFamily("workerpool_kv_used_positions", "KV reserved by requests", labels=["worker"])
         total = GaugeMetricFamily("workerpool_kv_total_positions", "KV that the budget allows", labels=["worker"])
         restarts = CounterMetricFamily("workerpool_restarts", "Workers replaced", labels=["worker"])
-        for worker in self._dispatcher.workers:
+        for worker in self._workers:
             label = [str(worker.id)]
             held.add_metric(label, len(worker.requests))
             used.add_metric(label, worker.stats.kv_used)

@@ -12,7 +12,7 @@ import msgspec
 
 from workerpool.audio import VoiceLibrary
 from workerpool.errors import InvalidRequest, SetupError, TTSError, Unavailable
-from workerpool.messages import Event, Loading, Mode, Role, Stats
+from workerpool.messages import Died, Event, Loading, Mode, Role, Stats
 from workerpool.options import Options
 from workerpool.pool.dispatcher import Dispatcher
 from workerpool.pool.metrics import Metrics
@@ -70,7 +70,7 @@ class Pool:
         self._workers = plan_workers(settings)
         self._dispatcher = Dispatcher(settings, self._workers, self._ended)
         self._supervisor = Supervisor(self._dispatcher, self._connect)
-        self.metrics = Metrics(self._dispatcher)
+        self.metrics = Metrics(self._workers, lambda: self.health().queue_size)
         self.observers: list[Callable[[Request], None]] = [self.metrics.ended]  # Told of each ending, under the lock.
         self._tracer = configured_tracer()
         if self._tracer:
@@ -150,11 +150,6 @@ class Pool:
             return "draining"
         return "ok" if self._supervisor.can_speak or self._supervisor.unloaded else "loading"
 
-    @property
-    def idle(self) -> bool:
-        with self._lock:
-            return not self._dispatcher.requests
-
     def health(self) -> Health:
         with self._lock:
             states = [_state_of(worker) for worker in self._workers]
@@ -210,11 +205,11 @@ class Pool:
                 if isinstance(event, Stats):
                     self.metrics.stepped(event)
 
-        def on_exit(reason: str) -> None:
+        def on_exit(death: Died) -> None:
             with self._changed:
                 self._links -= 1
                 if worker.life == life:
-                    self._supervisor.lose(worker, reason, time.monotonic())
+                    self._supervisor.hear(worker, [death], time.monotonic())
                 self._changed.notify_all()
 
         link = self._launch(worker.start, on_events, on_exit)

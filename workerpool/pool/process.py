@@ -14,8 +14,7 @@ from typing import BinaryIO, cast
 
 import msgspec
 
-from workerpool.messages import Command, CommandCodec, Event, Start, decode_events, read_packet, write_packet
-from workerpool.pool.worker import KILLED
+from workerpool.messages import Command, CommandCodec, Died, Event, Start, decode_events, read_packet, write_packet
 
 # -P keeps the user's working directory from shadowing our imports.
 WORKER_COMMAND = (sys.executable, "-P", "-m", "workerpool.engine")
@@ -29,7 +28,7 @@ class ProcessLink:
         self,
         start: Start,
         on_events: Callable[[list[Event]], None],
-        on_exit: Callable[[str], None],
+        on_exit: Callable[[Died], None],
         command: Sequence[str] = WORKER_COMMAND,
     ) -> None:
         # In a session of its own, Ctrl-C reaches only the front, which drains the workers.
@@ -57,7 +56,7 @@ class ProcessLink:
             while command := self._commands.get():
                 write_packet(pipe, codec.encode(command))
 
-    def _read(self, on_events: Callable[[list[Event]], None], on_exit: Callable[[str], None]) -> None:
+    def _read(self, on_events: Callable[[list[Event]], None], on_exit: Callable[[Died], None]) -> None:
         try:
             with contextlib.suppress(msgspec.DecodeError), cast(BinaryIO, self._process.stdout) as pipe:
                 while (packet := read_packet(pipe)) is not None:
@@ -78,7 +77,10 @@ def _environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))}
 
 
-def _describe(status: int) -> str:
+def _describe(status: int) -> Died:
     if status == -signal.SIGKILL:
-        return KILLED
-    return f"it died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"it exited with {status}"
+        reason = "it was killed, which often means that memory ran out (try fewer workers or --quantize int8)"
+        return Died(reason, killed=True)
+    if status < 0:
+        return Died(f"it died of signal {-status} ({signal.strsignal(-status)})")
+    return Died(f"it exited with {status}")

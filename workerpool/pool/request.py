@@ -70,12 +70,14 @@ class Request:
         self.prompt_tokens = 0
         self.samples = 0
         self.crashes = 0
+        self.crashed_at = 0  # The most samples that it had when a worker died.
         self.suspect = False  # Of causing a crash.
         self.cancel_wanted = False
         self.waiting_since: float | None = arrived  # None while a worker is working on it.
         self.paused_since: float | None = None
         self._notify = notify  # Tells the pool that the reader has cancelled or caught up.
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Taken bare, which is quicker than through the condition.
+        self._changed = threading.Condition(self._lock)
         self._sleepers: list[tuple[Doorbell, asyncio.Future[None]]] = []
         self._unread = bytearray()
         self._heard = False
@@ -121,7 +123,7 @@ class Request:
     def __iter__(self) -> Iterator[bytes]:
         """The model's PCM as it is made. A failure, or the run-away guard, is raised after the last of it."""
         while True:
-            with self._changed:
+            with self._lock:
                 self._changed.wait_for(self._readable)
             if (pcm := self.take()) is None:
                 return
@@ -129,8 +131,10 @@ class Request:
                 yield pcm
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        bell = Doorbell.of_running_loop()
         while True:
-            await self._until(self._readable)
+            if sleeper := self._sleeper(bell, until=self._readable):
+                await sleeper
             if (pcm := self.take()) is None:
                 return
             if pcm:
@@ -138,7 +142,7 @@ class Request:
 
     def take(self) -> bytes | None:
         """Up to a second of unread PCM, without waiting. None after the last of it."""
-        with self._changed:
+        with self._lock:
             pcm = bytes(self._unread[:SECOND])
             del self._unread[:SECOND]
             self._heard |= bool(pcm)
@@ -155,7 +159,8 @@ class Request:
 
     async def wait(self) -> None:
         """Return when the request is done, or raise its error."""
-        await self._until(self.ended.is_set)
+        while sleeper := self._sleeper(Doorbell.of_running_loop(), until=self.ended.is_set):
+            await sleeper
         if self.error:
             raise self.error
 
@@ -170,14 +175,13 @@ class Request:
     def _readable(self) -> bool:
         return bool(self._unread) or self.ended.is_set()
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        bell = Doorbell.of_running_loop()
-        while True:
-            with self._changed:
-                if condition():
-                    return
-                self._sleepers.append((bell, sleeper := bell.loop.create_future()))
-            await sleeper
+    def _sleeper(self, bell: Doorbell, until: Callable[[], bool]) -> asyncio.Future[None] | None:
+        """A future for the next change, or None if there is no need to wait."""
+        with self._lock:
+            if until():
+                return None
+            self._sleepers.append((bell, sleeper := bell.loop.create_future()))
+        return sleeper
 
     # For the dispatcher
 
@@ -190,7 +194,7 @@ class Request:
             self.times.first_audio = now
         self.samples += len(pcm) // SAMPLE_BYTES
         if self.job.live:
-            with self._changed:
+            with self._lock:
                 self._unread += pcm
                 self._wake()
         else:
@@ -198,7 +202,7 @@ class Request:
 
     def rewind(self) -> bool:
         """Forget the audio so far, in order to run again. False if the reader already has some of it."""
-        with self._changed:
+        with self._lock:
             if self._heard:
                 return False
             self._unread.clear()
@@ -210,7 +214,7 @@ class Request:
 
     def end(self, outcome: Finished | TTSError, now: float) -> None:
         assert not self.ended.is_set(), "a request ends once"
-        with self._changed:
+        with self._lock:
             if isinstance(outcome, Finished):
                 self.state, self.finished = State.DONE, outcome
             elif isinstance(outcome, Cancelled):

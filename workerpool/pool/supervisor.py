@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable
 
 from workerpool.errors import SetupError
-from workerpool.messages import CannotStart, Event, Loading, Ready, Role, Start, Stats
+from workerpool.messages import CannotStart, Died, Event, Loading, Ready, Role, Start, Stats
 from workerpool.pool.dispatcher import Dispatcher
-from workerpool.pool.worker import KILLED, Link, Worker
+from workerpool.pool.worker import Link, Worker
 from workerpool.settings import Settings
 
 log = logging.getLogger("workerpool")
@@ -72,6 +72,8 @@ class Supervisor:
                     worker.stats = event
                 case CannotStart():
                     self.lose(worker, event.reason, now)
+                case Died():
+                    self.lose(worker, event.reason, now, killed=event.killed)
                 case Ready():
                     worker.state, worker.info, worker.loading, worker.ready_at = "ready", event, None, now
                     self.unloaded &= not worker.speaks
@@ -81,11 +83,11 @@ class Supervisor:
                 case _:
                     self.dispatcher.handle(worker, event, now)
 
-    def lose(self, worker: Worker, reason: str, now: float) -> None:
+    def lose(self, worker: Worker, reason: str, now: float, *, killed: bool = False) -> None:
         was_ready = worker.state == "ready"
         worker.failures += 1
         self.stop(worker)
-        self.dispatcher.lose(worker, now, killed=reason == KILLED)
+        self.dispatcher.lose(worker, now, killed=killed)
         hopeless = not was_ready and worker.failures >= MOST_FAILED_STARTS and not self.can_speak
         if worker.info is None or hopeless:
             self.failure = self.failure or SetupError(f"A worker cannot start: {reason}")

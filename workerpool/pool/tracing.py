@@ -81,7 +81,7 @@ def configured_tracer() -> Tracer | None:
     try:
         return Tracer()
     except ImportError:
-        log.warning("No spans are sent: pip install 'vibevoice-workerpool[otel]'")
+        log.warning("No spans are sent: run pip install '.[otel]' in workerpool's clone")
     except ValueError as error:
         log.warning("No spans are sent: check the OTEL_ variables (%s)", error)
     return None

@@ -4,11 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from workerpool.messages import Command, Event, Loading, Ready, Start, Stats
+from workerpool.messages import Command, Died, Event, Loading, Ready, Start, Stats
 from workerpool.pool.request import Request
-
-# What a link reports when the kernel or an operator ended its worker.
-KILLED = "it was killed, which often means that memory ran out (try fewer workers or --quantize int8)"
 
 
 class Link(Protocol):
@@ -20,7 +17,7 @@ class Link(Protocol):
 
 
 # Starts a worker. From a thread of its own, the link passes on each list of events, and at last why it ended.
-Launch = Callable[[Start, Callable[[list[Event]], None], Callable[[str], None]], Link]
+Launch = Callable[[Start, Callable[[list[Event]], None], Callable[[Died], None]], Link]
 
 
 @dataclass(eq=False)

@@ -11,15 +11,15 @@ import sys
 from collections.abc import Callable
 
 from workerpool.errors import SetupError
-from workerpool.messages import Event, Start
+from workerpool.messages import Died, Event, Start
 from workerpool.pool.process import ProcessLink
 
 RELAY_COMMAND = (sys.executable, "-P", "-m", __name__)
 
 
 def launch_on_ray(
-    start: Start, on_events: Callable[[list[Event]], None], on_exit: Callable[[str], None]
+    start: Start, on_events: Callable[[list[Event]], None], on_exit: Callable[[Died], None]
 ) -> ProcessLink:
     if importlib.util.find_spec("ray") is None:
-        raise SetupError("--ray needs an extra: pip install 'vibevoice-workerpool[ray]'")
+        raise SetupError("--ray needs an extra: run pip install '.[ray]' in workerpool's clone")
     return ProcessLink(start, on_events, on_exit, RELAY_COMMAND)

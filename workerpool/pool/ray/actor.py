@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import ray
 
-from workerpool.messages import CannotStart, CommandCodec, Start, encode
+from workerpool.messages import CommandCodec, Died, Start, encode
 from workerpool.pool.process import ProcessLink
 from workerpool.pool.ray.shares import Resources, settle
 
@@ -25,7 +25,7 @@ class WorkerActor:
         self._link = ProcessLink(
             settle(start, wanted, self._node["Resources"]),
             lambda events: self._packets.put(encode(events)),
-            lambda reason: self._packets.put(encode([CannotStart(f"on the Ray node {self.address()}, {reason}")])),
+            self._report,
         )
 
     def address(self) -> str:
@@ -37,6 +37,9 @@ class WorkerActor:
 
     def receive(self) -> list[bytes]:
         return take_all(self._packets)
+
+    def _report(self, death: Died) -> None:
+        self._packets.put(encode([Died(f"on the Ray node {self.address()}, {death.reason}", death.killed)]))
 
 
 def take_all(items: queue.SimpleQueue[T]) -> list[T]:

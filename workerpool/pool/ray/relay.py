@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import ray
 
-from workerpool.messages import CannotStart, Loading, Start, decode_command, encode, read_packet, write_packet
+from workerpool.messages import Died, Loading, Start, decode_command, encode, read_packet, write_packet
 from workerpool.pool.ray.actor import WorkerActor, take_all
 from workerpool.pool.ray.shares import demand
 
@@ -39,7 +39,7 @@ class Relay:
         self._connect(start)
         actor = self._place(start)
         threading.Thread(target=self._forward, args=(actor,), daemon=True).start()
-        with self._failing_as("Ray lost it"):
+        with self._failing_as("Ray lost it", killed=True):
             while True:
                 for packet in ray.get(actor.receive.remote()):
                     self._write(packet)
@@ -78,7 +78,7 @@ class Relay:
             os._exit(0)
 
     def _forward(self, actor: Any) -> None:
-        with self._failing_as("Ray lost it"):
+        with self._failing_as("Ray lost it", killed=True):
             while True:
                 ray.get(actor.send.remote(take_all(self._commands)))
 
@@ -89,17 +89,17 @@ class Relay:
         except BrokenPipeError:
             os._exit(0)
 
-    def _end(self, reason: str) -> NoReturn:
-        self._write(encode([CannotStart(reason)]))
+    def _end(self, death: Died) -> NoReturn:
+        self._write(encode([death]))
         os._exit(1)
 
     @contextlib.contextmanager
-    def _failing_as(self, problem: str) -> Iterator[None]:
+    def _failing_as(self, problem: str, *, killed: bool = False) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Ray's errors share no base, and end with their cause.
             cause = textwrap.shorten(str(error).strip().rpartition("\n")[2], 500) or type(error).__name__
-            self._end(f"{problem} ({cause})")
+            self._end(Died(f"{problem} ({cause})", killed))
 
     @contextlib.contextmanager
     def _waiting(self, stage: str, seconds: float, problem: str) -> Iterator[None]:
@@ -109,7 +109,7 @@ class Relay:
         def beat() -> None:
             while not done.wait(BEAT_SECONDS):
                 if time.monotonic() > deadline:
-                    self._end(f"{problem} (waited {seconds:g} s)")
+                    self._end(Died(f"{problem} (waited {seconds:g} s)"))
                 self._write(encode([Loading(stage)]))
 
         heart = threading.Thread(target=beat, daemon=True)
