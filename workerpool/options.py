@@ -14,6 +14,8 @@ MAX_TEXT_BYTES = 2**20
 MAX_SECONDS = 12 * 3600
 SEEDS = 2**32
 
+MaxSeconds = Annotated[float, Meta(ge=0.134, le=MAX_SECONDS)]  # From one frame.
+
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
     text: Annotated[str, doc("Plain text, or a script with `Speaker N:` labels.")]
@@ -31,7 +33,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     stream: Annotated[bool, doc("Send audio as it is made.")] = False
     speed: Annotated[float, Meta(ge=0.25, le=4), doc("Tempo, with the pitch kept.")] = 1.0
     max_seconds: Annotated[
-        Annotated[float, Meta(ge=0.134, le=MAX_SECONDS)] | None,
+        MaxSeconds | None,
         doc("Stop after this much audio, before `speed` applies. Default: a guard worked out from the text."),
     ] = None
     normalize: Annotated[bool, doc("False hands each turn to the model exactly as typed.")] = True

@@ -10,7 +10,7 @@ import uuid
 
 from tests.support import Daemon, until
 from workerpool.http import HttpSettings, serving
-from workerpool.messages import FRAME_SAMPLES, Accepted, Admitted, Audio, Cancel, Finished, Job, Prefilled, Ready
+from workerpool.messages import FRAME_SAMPLES, Accepted, Admitted, Audio, Cancel, Died, Finished, Job, Prefilled, Ready
 from workerpool.pool import Pool
 from workerpool.settings import Settings
 
@@ -76,7 +76,7 @@ class Stage(Daemon):
         def relay():
             while (events := self._events.get()) is not None:
                 on_events(events)
-            on_exit("it was stopped")
+            on_exit(Died("it was stopped"))
 
         threading.Thread(target=relay, daemon=True).start()
         return self

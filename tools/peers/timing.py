@@ -14,7 +14,14 @@ VOICES_AT_ONCE = 4  # The peers encode a whole batch's voices in one go, which a
 
 def encode_in_parts(encoder):
     forward = encoder.forward
-    encoder.forward = lambda x, **options: torch.cat([forward(part, **options) for part in x.split(VOICES_AT_ONCE)])
+
+    def in_parts(x, **options):
+        parts = [forward(part, **options) for part in x.split(VOICES_AT_ONCE)]
+        if isinstance(parts[0], torch.Tensor):
+            return torch.cat(parts)
+        return type(parts[0])(latents=torch.cat([part.latents for part in parts]))
+
+    encoder.forward = in_parts
 
 
 def vibevoice(folder, dtype, device):
@@ -25,7 +32,11 @@ def vibevoice(folder, dtype, device):
     encode_in_parts(model.acoustic_tokenizer.encoder)
 
     def generate(texts, voice, frames):
-        scripts, voices = [f"Speaker 1: {text}" for text in texts], [[voice]] * len(texts)
+        scripts, voices = (
+            [f"Speaker 1: {text}" for text in texts],
+            [[voice]] * len(texts),
+            [each.shape for each in audio],
+        )
         inputs = processor(text=scripts, voice_samples=voices, padding=True, return_tensors="pt").to(device)
         options = {"generation_config": {"do_sample": False}, "show_progress_bar": False}
         output = model.generate(
@@ -72,6 +83,8 @@ def transformers(folder, dtype, device):
             max_new_tokens=frames,
             guidance_scale=1.3,
             num_diffusion_steps=10,
+            # It guides the control logits too, which would overturn the rigging that keeps these weights speaking.
+            suppress_tokens=tokenizer.control_ids[: Control.FRAME],
         )
 
     return generate, model.model.audio_tower.decoder
@@ -97,7 +110,9 @@ def main():
         decoded.clear()
         began = time.perf_counter()
         audio = generate(texts, voice, task["frames"])
-        assert [each.shape[-1] for each in audio] == [3200 * task["frames"]] * len(texts)
+        assert [each.shape[-1] for each in audio] == [3200 * task["frames"]] * len(texts), [
+            each.shape for each in audio
+        ]
         results.append({"first": decoded[0] - began, "frame": float(np.median(np.diff(decoded)))})
     Path(sys.argv[1]).write_text(json.dumps(results))
 

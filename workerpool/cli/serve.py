@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -74,6 +75,9 @@ def _tune_process() -> None:
     logging.getLogger("aiohttp.websocket").setLevel(logging.ERROR)  # It quotes subprotocols, where some put a key.
     # While a thread parses a long script, the event loop waits this long for the GIL after each system call.
     sys.setswitchinterval(0.0005)
+    # The collector stops every stream while it runs: spare it the modules, and what lives only for one request.
+    gc.freeze()
+    gc.set_threshold(20_000)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)

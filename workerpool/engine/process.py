@@ -1,6 +1,7 @@
 """Everything about being a child process: the pipes, signals, signs of life, and never outliving the front."""
 
 import ctypes
+import gc
 import logging
 import os
 import queue
@@ -57,6 +58,8 @@ def run(load: Callable[[Start, Report], Engine]) -> None:
             log.exception("The model failed to load")
         send([CannotStart(" ".join(str(error).split()) or type(error).__name__)])
         os._exit(1)
+    gc.collect()
+    gc.freeze()  # A full collection over torch's and the compiler's objects would stall every stream.
     send([engine.ready])
     try:
         serve(engine, start.settings, commands, send)

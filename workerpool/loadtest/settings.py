@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from workerpool.errors import SetupError
-from workerpool.options import MAX_SECONDS
+from workerpool.options import MaxSeconds
 from workerpool.settings import doc
 
 Requests = Annotated[int, Meta(ge=1, le=100_000)]
@@ -20,7 +20,7 @@ class LoadSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     url: Annotated[str | None, doc("Test the server at this address, and start none.")] = None
     text: Annotated[str | None, doc("What every request says. Default: a 25-word sentence of its own.")] = None
     max_seconds: Annotated[
-        Annotated[float, Meta(ge=0.134, le=MAX_SECONDS)] | None,
+        MaxSeconds | None,
         doc("Most audio a request. Default: 5.34 (40 frames), or enough for all of `--text`."),
     ] = None
     rate: Annotated[
