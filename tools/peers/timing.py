@@ -32,11 +32,7 @@ def vibevoice(folder, dtype, device):
     encode_in_parts(model.acoustic_tokenizer.encoder)
 
     def generate(texts, voice, frames):
-        scripts, voices = (
-            [f"Speaker 1: {text}" for text in texts],
-            [[voice]] * len(texts),
-            [each.shape for each in audio],
-        )
+        scripts, voices = [f"Speaker 1: {text}" for text in texts], [[voice]] * len(texts)
         inputs = processor(text=scripts, voice_samples=voices, padding=True, return_tensors="pt").to(device)
         options = {"generation_config": {"do_sample": False}, "show_progress_bar": False}
         output = model.generate(
@@ -110,9 +106,7 @@ def main():
         decoded.clear()
         began = time.perf_counter()
         audio = generate(texts, voice, task["frames"])
-        assert [each.shape[-1] for each in audio] == [3200 * task["frames"]] * len(texts), [
-            each.shape for each in audio
-        ]
+        assert [each.shape[-1] for each in audio] == [3200 * task["frames"]] * len(texts)
         results.append({"first": decoded[0] - began, "frame": float(np.median(np.diff(decoded)))})
     Path(sys.argv[1]).write_text(json.dumps(results))
 
