@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,11 @@ from tests.support import TONES, Daemon
 
 # The checkpoints are tiny, and OpenMP threads that share cores with the test itself are very slow.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("compiler") and not shutil.which("c++") and os.environ.get("CI") != "true":
+        pytest.skip("needs a C++ compiler")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,7 +10,7 @@ from tests.support import Daemon
 LAYOUTS = {"original": lambda *same: same, "untied": parity.untied, "transformers": parity.transformers_layout}
 
 
-@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize("mode", ["eager", pytest.param("compiled", marks=pytest.mark.compiler)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_case_alone_and_in_a_mixed_batch(layout, mode, tmp_path):
     model = parity.CHECKPOINT if layout == "original" else parity.rewritten(tmp_path, LAYOUTS[layout])

@@ -6,6 +6,8 @@ from tests.engine.rig import Rig
 from workerpool.engine import compilation
 from workerpool.model.layers import Norm
 
+pytestmark = pytest.mark.compiler
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():

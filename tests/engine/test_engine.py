@@ -109,6 +109,12 @@ def test_max_seconds_is_a_whole_number_of_frames(rig, seconds, frames):
     assert rig.endings[0].ending == "limit"
 
 
+def test_a_request_ends_at_the_longest_allowed_with_its_pauses_counted(rig, monkeypatch):
+    monkeypatch.setattr("workerpool.engine.vibevoice.MAX_SECONDS", 2)
+    assert said(pcm := rig.say("Go. [pause 1s] And so on for ever.", voice="a")) == "Go. An"
+    assert (len(pcm) // 2, rig.endings[0].ending) == (24_000 + 7 * 3200, "guard")
+
+
 def test_a_pause_is_exact_silence_and_what_follows_has_another_seed(rig):
     pcm = rig.say("Go. [pause 1.5s] Go.", voice="a")
     first, silence, second = pcm[: 4 * 6400], pcm[4 * 6400 : -4 * 6400], pcm[-4 * 6400 :]
@@ -160,6 +166,7 @@ def test_requests_wait_for_kv_and_one_that_can_never_fit_is_refused(rig):
     assert all(isinstance(rig.endings[job], Finished) for job in ids)
 
 
+@pytest.mark.compiler
 def test_workers_of_one_host_map_the_same_converted_weights(tmp_path, monkeypatch):
     monkeypatch.setattr("workerpool.engine.budget.cache_folder", lambda: tmp_path)
     case, stamps = parity.CASES[1], []

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from workerpool.model import panels
 from workerpool.model.linear import Linear, OneDnnLinear, PanelLinear, cpu_has_bfloat16, int8_scale, to_int8
 
+pytestmark = pytest.mark.compiler
+
 
 def draw(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
