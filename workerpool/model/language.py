@@ -38,9 +38,9 @@ class AttentionOutput(nn.Module):
         self.mlp = SwiGlu(weights, f"{name}.mlp", config.hidden, config.ffn, int8=True)
 
     def forward(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self.out(attended.flatten(1).float())
-        y: Tensor = self.mlp(self.norm(x))
-        return x + y
+        mixed: Tensor = x + self.out(attended.flatten(1).float())
+        y: Tensor = self.mlp(self.norm(mixed))
+        return mixed + y
 
 
 class LanguageModel(nn.Module):
