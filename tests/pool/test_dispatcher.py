@@ -1,12 +1,14 @@
 import asyncio
 import errno
+import io
 
+import psutil
 import pytest
 
 from tests.pool.puppets import Puppets
 from workerpool import Cancelled, EngineError, QueueFull, Unavailable
 from workerpool.messages import Accepted, Audio, Cancel, Pause, Prefilled
-from workerpool.pool import State
+from workerpool.pool import Request, State
 from workerpool.pool.request import SECOND
 
 
@@ -124,6 +126,30 @@ def test_a_slow_reader_is_kept_and_a_stalled_one_dropped():
     assert (sent[-1], stream.unread_seconds) == (Cancel(stream.job.id), 0)
     with pytest.raises(Cancelled, match="nobody read it"):
         list(stream)
+
+
+def test_a_reader_who_catches_up_just_as_the_pause_is_decided_is_not_left_waiting(monkeypatch):
+    pool = Puppets()
+    stream, unread = pool.submit(stream=True), Request.unread_seconds.fget
+
+    def overtaken(request):
+        seconds = unread(request)
+        while request.take():
+            pass
+        return seconds
+
+    monkeypatch.setattr(Request, "unread_seconds", property(overtaken))
+    pool.begin(stream, seconds=30)
+    assert (pool.workers[0].link[-1], stream.paused_since) == (Pause(stream.job.id, paused=False), None)
+
+
+def test_a_long_result_holds_no_file_once_it_is_saved():
+    pool = Puppets()
+    pool.begin(request := pool.submit(format="pcm"), seconds=61)
+    pool.finish(request)
+    held = psutil.Process().num_fds()
+    assert request.save(io.BytesIO()) == 61
+    assert psutil.Process().num_fds() < held
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])

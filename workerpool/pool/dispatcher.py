@@ -83,6 +83,7 @@ class Dispatcher:
                 if request.paused_since is None and request.unread_seconds >= PAUSE_AT:
                     request.paused_since = now
                     worker.send(Pause(event.id, paused=True))
+                    self.heed_reader(request, now)  # One who caught up just now did not know to say so.
                 if request.crashes and request.samples > request.crashed_at + CLEARED_AFTER:
                     request.crashes, request.suspect = 0, False
                     self.dispatch()

@@ -165,12 +165,14 @@ class Request:
             raise self.error
 
     def save(self, file: BinaryIO) -> float:
-        """Encode a whole request that is done, and return its seconds. It blocks, in constant memory."""
+        """Move a whole request that is done into a file, and return its seconds. It blocks, in constant memory."""
         encoder = FileEncoder(self.order.encoding, file)
         self._spool.seek(0)
         while pcm := self._spool.read(10 * SECOND):
             encoder.write(pcm)
-        return encoder.close()
+        seconds = encoder.close()
+        self._close_spool()  # Or each long result that a caller keeps would hold a file open.
+        return seconds
 
     def _readable(self) -> bool:
         return bool(self._unread) or self.ended.is_set()
