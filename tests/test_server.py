@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import inspect
 import io
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+import workerpool
 from tests.support import READBACK, heard, until
 from workerpool import Cancelled, InvalidRequest, SetupError, TTSError, TTSServer, Unavailable
 
@@ -38,6 +40,33 @@ def server(running):
 def pcm_of(wav):
     with wave.open(io.BytesIO(wav)) as file:
         return file.readframes(file.getnframes())
+
+
+def public(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+def test_the_public_surface(server):
+    """Each of these is a promise. Whatever is added here belongs in docs/python.md too."""
+    errors = {"Cancelled", "EngineError", "InvalidRequest", "QueueFull", "SetupError", "Unavailable"}
+    assert (
+        public(workerpool) == set(workerpool.__all__) == {"TTSServer", "TTSRequest", "TTSStream", "TTSError", *errors}
+    )
+    for error in (getattr(workerpool, name) for name in errors):
+        assert error.__bases__ == (TTSError,)
+        assert public(error("")) - public(Exception) == {"message", "param", "type", "code", "status"}
+    assert list(inspect.signature(TTSServer).parameters) == [
+        *("num_workers", "batch_per_worker", "ddpm_steps", "cfg_scale", "model_path", "voice_path", "compile_model"),
+        "flags",
+    ]
+    assert public(server) == {"start", "stop", "submit", "stream"}
+    request, stream = server.submit("Hi."), server.stream("Hi.")
+    assert (type(request), type(stream)) == (workerpool.TTSRequest, workerpool.TTSStream)
+    assert public(stream) == {"cancel"}
+    assert public(request) == {
+        *("text", "request_id", "seed", "result_event", "result", "cancel", "error", "finish_reason"),
+        *("audio", "audio_duration_s", "ttfb_ms", "gen_time_s"),
+    }
 
 
 def test_a_request_and_its_figures(server):
@@ -124,9 +153,35 @@ def test_bad_input_raises_at_once(server, text, options, hint):
             method(text, **options)
 
 
-def test_bad_settings(tmp_path):
-    with pytest.raises(SetupError, match="max_queue"):
-        TTSServer(max_queue=-1)
+@pytest.mark.parametrize(
+    ("flags", "hint"),
+    [
+        ({"max_queue": -1}, "max_queue"),
+        ({"max_queue": 2**64}, "max_queue"),
+        ({"num_workers": 10**6}, "workers"),
+        ({"memory_per_worker": "9" * 400 + "GiB"}, "memory_per_worker"),
+        ({"model_path": "caf\udce9"}, "UTF-8"),
+        ({"num_workers": 2, "workers": 1}, "use num_workers"),
+        ({"model": "piper"}, "use model_path"),
+    ],
+)
+def test_bad_settings(flags, hint):
+    with pytest.raises(SetupError, match=hint):
+        TTSServer(**flags)
+
+
+def test_a_start_that_another_thread_stops_does_not_pass_for_success(monkeypatch):
+    monkeypatch.setattr("workerpool.pool.Pool.start", lambda _: None)  # So that it loads for ever.
+    server = TTSServer()
+    with ThreadPoolExecutor(1) as thread:
+        starting = thread.submit(server.start)
+        until(lambda: server._pool)
+        server.stop()
+        with pytest.raises(SetupError, match="stopped"):
+            starting.result()
+
+
+def test_workers_that_cannot_start(tmp_path):
     server = TTSServer(model_path=tmp_path)
     with pytest.raises(SetupError, match="cannot start"):
         server.start()

@@ -1,11 +1,11 @@
-"""A text-to-speech daemon for VibeVoice. The names here are the whole public Python surface."""
+"""A text-to-speech daemon for VibeVoice. The names here are the whole public Python surface; submodules may change."""
 
-from typing import TYPE_CHECKING
+import typing as _typing
 
 from workerpool.errors import Cancelled, EngineError, InvalidRequest, QueueFull, SetupError, TTSError, Unavailable
 
-if TYPE_CHECKING:
-    from workerpool.server import TTSRequest, TTSServer
+if _typing.TYPE_CHECKING:
+    from workerpool.server import TTSRequest, TTSServer, TTSStream
 
 __all__ = [
     "Cancelled",
@@ -16,10 +16,14 @@ __all__ = [
     "TTSError",
     "TTSRequest",
     "TTSServer",
+    "TTSStream",
     "Unavailable",
 ]
 
-if not TYPE_CHECKING:
+if not _typing.TYPE_CHECKING:
+
+    def __dir__():
+        return __all__
 
     def __getattr__(name):
         # Loaded on first use, so that workers and `--help` do not import the front's libraries.

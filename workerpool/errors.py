@@ -27,9 +27,11 @@ class TooLarge(InvalidRequest):
     code = "too_large"
 
 
-class Cancelled(InvalidRequest):
-    """The caller cancelled the request, hung up, or stopped reading."""
+class Cancelled(TTSError):
+    """The caller cancelled the request, hung up, or stopped reading. Nothing was wrong with the request."""
 
+    status = 400
+    type = "invalid_request_error"
     code = "cancelled"
 
 

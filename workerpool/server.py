@@ -10,13 +10,15 @@ import weakref
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self
 
-from workerpool.audio import StreamEncoder
-from workerpool.errors import InvalidRequest, TTSError, Unavailable
+from workerpool.errors import InvalidRequest, SetupError, TTSError, Unavailable
 from workerpool.options import Options
 from workerpool.pool import Pool, Request, State
+from workerpool.pool.streams import encoded, encoded_async
 from workerpool.settings import Settings
 
 _DEFAULT = Settings()
+# The flags that TTSServer's own arguments stand for.
+_RENAMED = {"workers": "num_workers", "model": "model_path", "voice": "voice_path", "no_compile": "compile_model"}
 
 
 class TTSRequest:
@@ -82,32 +84,27 @@ class TTSStream:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._encoder = StreamEncoder(request.order.encoding)
         self._cancelled = False
         self._abandon = functools.partial(_cancel_soon, request)
         weakref.finalize(self, self._abandon).atexit = False
 
     def __iter__(self) -> Iterator[bytes]:
         with self._reading():
-            for pcm in self._request:
-                yield from self._wanted(self._encoder.feed(pcm))
-            yield from self._wanted(self._encoder.finish())
+            yield from filter(self._wanted, encoded(self._request))
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         with self._reading():
-            async for pcm in self._request:
-                for chunk in self._wanted(await asyncio.to_thread(self._encoder.feed, pcm)):
+            async for chunk in encoded_async(self._request, asyncio.to_thread):
+                if self._wanted(chunk):
                     yield chunk
-            for chunk in self._wanted(await asyncio.to_thread(self._encoder.finish)):
-                yield chunk
 
     def cancel(self) -> None:
         """End the loop, without an error and without the audio that is made but not yet read."""
         self._cancelled = True
         self._request.cancel()
 
-    def _wanted(self, chunk: bytes) -> list[bytes]:
-        return [chunk] if chunk and not self._cancelled else []
+    def _wanted(self, chunk: bytes) -> bool:
+        return bool(chunk) and not self._cancelled
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -139,16 +136,18 @@ class TTSServer:
         compile_model: bool = True,
         **flags: Any,
     ) -> None:
-        named = {
-            "workers": num_workers,
-            "batch_per_worker": batch_per_worker,
-            "ddpm_steps": ddpm_steps,
-            "cfg_scale": cfg_scale,
-            "model": os.fspath(model_path),
-            "voice": voice_path and os.fspath(voice_path),
-            "no_compile": not compile_model,
-        }
-        self._settings = Settings.checked(**named | flags)
+        for flag in flags.keys() & _RENAMED:
+            raise SetupError(f"TTSServer has no argument {flag}; use {_RENAMED[flag]}", param=flag)
+        self._settings = Settings.checked(
+            workers=num_workers,
+            batch_per_worker=batch_per_worker,
+            ddpm_steps=ddpm_steps,
+            cfg_scale=cfg_scale,
+            model=model_path,
+            voice=voice_path,
+            no_compile=not compile_model,
+            **flags,
+        )
         self._pool: Pool | None = None
         self._lock = threading.Lock()
 
@@ -160,17 +159,16 @@ class TTSServer:
                 self._pool.start()
             pool = self._pool
         try:
-            pool.wait_ready()
+            if not pool.wait_ready():
+                raise SetupError("The server was stopped before its workers were warm.")
         except BaseException:
-            self.stop()
+            self._stop(pool)
             raise
 
     def stop(self) -> None:
         """End the workers at once. Unfinished requests end with an error."""
-        with self._lock:
-            pool, self._pool = self._pool, None
-        if pool:
-            pool.stop()
+        if pool := self._pool:
+            self._stop(pool)
 
     def __enter__(self) -> Self:
         self.start()
@@ -186,6 +184,12 @@ class TTSServer:
     def stream(self, text: str, **options: Any) -> TTSStream:
         """Like `submit`, but yields 16-bit PCM, or another `format`, as it is made."""
         return TTSStream(self._submit({"format": "pcm", **options, "text": text}, stream=True))
+
+    def _stop(self, pool: Pool) -> None:
+        with self._lock:
+            if self._pool is pool:  # Another thread may have started the next one.
+                self._pool = None
+        pool.stop()
 
     def _submit(self, options: dict[str, Any], *, stream: bool) -> Request:
         if (pool := self._pool) is None:

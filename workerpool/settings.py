@@ -1,5 +1,6 @@
 """Each server option, declared once. Flags, environment variables and the reference follow from it."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -10,14 +11,18 @@ from msgspec import Meta
 
 from workerpool.errors import SetupError
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([KMGT])(i?)B", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?) ?([KMGT])(i?)B", re.IGNORECASE)
 _DEVICE = re.compile(r"cpu|mps|cuda(:\d+)?")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 S = TypeVar("S", bound=msgspec.Struct)
 
 MAX_STEPS = 50
+MAX_WORKERS = 4096
 
-Count = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=1, le=10**9)]
+Amount = Annotated[int, Meta(ge=0, le=10**9)]
+Workers = Annotated[int, Meta(ge=1, le=MAX_WORKERS)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 CfgScale = Annotated[float, Meta(ge=0, le=10)]
 Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
@@ -27,6 +32,15 @@ def doc(text: str) -> Meta:
     return Meta(description=text)
 
 
+def _bad(flag: str, problem: str) -> SetupError:
+    return SetupError(f"--{flag}: {problem}", param=flag)
+
+
+def expand_home(path: str) -> Path:
+    """Unlike Path.expanduser, it leaves the `~name` of an unknown user as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def convert_flags(values: dict[str, Any], struct: type[S]) -> S:
     """Build a struct of settings from text or plain values, naming the flag that is wrong."""
     try:
@@ -34,7 +48,7 @@ def convert_flags(values: dict[str, Any], struct: type[S]) -> S:
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$.")
         name = re.split(r"\W", path)[0]
-        raise SetupError(f"--{name}: {problem}" if name else problem, param=name or None) from None
+        raise (_bad(name, problem) if name else SetupError(problem)) from None
     except UnicodeEncodeError:
         raise SetupError("A flag's value is not valid UTF-8") from None
 
@@ -45,7 +59,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     model: Annotated[str, doc("Hub name or folder, `random` for capacity tests, or `piper`.")] = (
         "microsoft/VibeVoice-1.5B"
     )
-    workers: Annotated[Count | None, doc("Worker processes. Default: one per device.")] = None
+    workers: Annotated[Workers | None, doc("Worker processes. Default: one per device.")] = None
     batch_per_worker: Annotated[Count, doc("Most requests that one worker advances in a step.")] = 32
     max_wait_ms: Annotated[float, Meta(ge=0, le=60_000), doc("How long an idle worker collects a batch.")] = 5
     ddpm_steps: Annotated[Steps, doc("Default diffusion steps a frame.")] = 10
@@ -64,7 +78,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     policy: Annotated[Literal["least_loaded", "round_robin"], doc("Which worker gets a request.")] = "least_loaded"
     voices: Annotated[str | None, doc("Folder of the voice library. Default: the user's data folder.")] = None
     voice: Annotated[str | None, doc("Default voice: a name or a file. Default: a bundled voice.")] = None
-    max_queue: Annotated[int, Meta(ge=0), doc("Most waiting requests; past it, 429.")] = 256
+    max_queue: Annotated[Amount, doc("Most waiting requests; past it, 429.")] = 256
     queue_timeout: Annotated[Seconds, doc("Seconds that a request may wait for a worker.")] = 600
     reader_timeout: Annotated[Seconds, doc("Seconds after which a stream that nobody reads is dropped.")] = 120
     worker_timeout: Annotated[Seconds, doc("Seconds without progress after which a worker is replaced.")] = 120
@@ -72,25 +86,30 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ray: Annotated[str | None, doc("Address of a Ray cluster on which to place the workers.")] = None
     ray_cpus: Annotated[Count, doc("Cores that each worker reserves on its Ray node, and uses.")] = 1
     ray_roles: Annotated[bool, doc("Place a worker only where a Ray resource is named after its role.")] = False
-    prefill_workers: Annotated[int, Meta(ge=0), doc("Further workers that only encode voices and prefill.")] = 0
-    prefill_min_bytes: Annotated[int, Meta(ge=0), doc("Shorter texts skip the prefill workers. 0: none does.")] = 0
+    prefill_workers: Annotated[
+        int, Meta(ge=0, le=MAX_WORKERS), doc("Further workers that only encode voices and prefill.")
+    ] = 0
+    prefill_min_bytes: Annotated[Amount, doc("Texts of fewer bytes skip the prefill workers.")] = 0
 
     @classmethod
     def checked(cls, **values: Any) -> Self:
         """Build from flags, environment strings or Python keywords, naming the option that is wrong."""
-        plain = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
+        plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
         if isinstance(plain.get("memory_per_worker"), int | float):
             plain["memory_per_worker"] = str(plain["memory_per_worker"])
         return convert_flags(plain, cls)
 
     def __post_init__(self) -> None:
+        for name, value in msgspec.structs.asdict(self).items():
+            if isinstance(value, str) and _SURROGATE.search(value):  # It could not be sent to a worker.
+                raise _bad(name, f"{value!r} is not valid UTF-8")
         if self.device != "auto" and not all(map(_DEVICE.fullmatch, self.devices)):
-            raise SetupError(f"--device: {self.device!r} is not auto, cpu, mps, cuda:N or a list of those")
+            raise _bad("device", f"{self.device!r} is not auto, cpu, mps, cuda:N or a list of those")
         self.memory_budget(device_bytes=1)
         if self.ray is not None and not re.fullmatch(r"auto|[\w.:\[\]-]+:\d+", self.ray):
-            raise SetupError(f"--ray: {self.ray!r} is neither HOST:PORT nor auto", param="ray")
+            raise _bad("ray", f"{self.ray!r} is neither HOST:PORT nor auto")
         if self.ray and ":" in self.device:
-            raise SetupError("--device: Ray chooses each worker's GPU, so use --device cuda with --workers N")
+            raise _bad("device", "Ray chooses each worker's GPU, so use --device cuda with --workers N")
 
     @property
     def devices(self) -> list[str]:
@@ -98,7 +117,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     @property
     def voices_folder(self) -> Path:
-        return Path(self.voices).expanduser() if self.voices else platformdirs.user_data_path("workerpool") / "voices"
+        return expand_home(self.voices) if self.voices else platformdirs.user_data_path("workerpool") / "voices"
 
     @property
     def memory_fraction(self) -> float | None:
@@ -114,8 +133,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             return size
         if re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", self.memory_per_worker):
             return int(float(self.memory_per_worker) * device_bytes)
-        raise SetupError(
-            f"--memory_per_worker: {self.memory_per_worker!r} is neither a fraction such as 0.5 nor a size such as 8GiB"
+        raise _bad(
+            "memory_per_worker", f"{self.memory_per_worker!r} is neither a fraction such as 0.5 nor a size such as 8GiB"
         )
 
 

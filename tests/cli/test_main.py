@@ -45,10 +45,13 @@ def test_lists_are_repeated_or_comma_separated(monkeypatch):
     assert http.allowed_host == ("a.example", "b.example")
 
 
-def test_a_bad_variable_is_named(monkeypatch):
-    monkeypatch.setenv("WORKERPOOL_PORT", "tcp://service:80")
-    with pytest.raises(SetupError, match="WORKERPOOL_PORT"):
-        parsed(HttpSettings)
+@pytest.mark.parametrize(
+    ("struct", "name"), [(HttpSettings, "PORT"), (Settings, "DEVICE"), (Settings, "MEMORY_PER_WORKER")]
+)
+def test_a_bad_variable_is_named(monkeypatch, struct, name):
+    monkeypatch.setenv(f"WORKERPOOL_{name}", "tcp://service:80")
+    with pytest.raises(SetupError, match=f"WORKERPOOL_{name}"):
+        parsed(struct)
 
 
 def test_an_unknown_command(capsys):

@@ -1,0 +1,28 @@
+import asyncio
+
+import pytest
+
+from tests.pool.puppets import Puppets
+from workerpool import EngineError, TTSStream
+from workerpool.messages import Finished
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_the_guard_is_raised_after_all_that_the_encoder_held(asynchronous):
+    pool = Puppets()
+
+    def listen(ending, chunks):
+        pool.begin(request := pool.submit(stream=True, format="mp3", speed=1.5))
+        pool.say(pool.holder(request), Finished(request.job.id, ending, []))
+
+        async def on_a_loop():
+            async for chunk in TTSStream(request):
+                chunks.append(chunk)
+
+        asyncio.run(on_a_loop()) if asynchronous else chunks.extend(TTSStream(request))
+
+    listen("stop", whole := [])
+    guarded = []
+    with pytest.raises(EngineError, match="length limit"):
+        listen("guard", guarded)
+    assert guarded == whole != []
