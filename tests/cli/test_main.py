@@ -69,6 +69,7 @@ def test_an_unknown_command(capsys):
         (["--cors_origin", "example.com"], "https://"),
         (["--voice", "nobody"], "hazel"),
         (["--concurrent", 8], "--test"),
+        (["--test", "--url", "127.0.0.1:0", "--ddpm_steps", 5], "--ddpm_steps"),
     ],
 )
 def test_a_mistake_is_one_line(words, hint):

@@ -3,7 +3,7 @@ import io
 import av
 import pytest
 
-from workerpool.cli.subtitles import cues, render
+from workerpool.cli.say.subtitles import cues, render
 from workerpool.pool.request import Caption
 from workerpool.text import parse_script
 

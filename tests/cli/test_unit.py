@@ -13,7 +13,7 @@ import pytest
 
 from workerpool.cli import main, serve
 from workerpool.cli.flags import settings_from
-from workerpool.cli.unit import render_unit
+from workerpool.cli.systemd import render_unit
 from workerpool.errors import SetupError
 from workerpool.http import HttpSettings
 from workerpool.settings import Settings
@@ -96,6 +96,12 @@ def test_the_service_gets_the_same_settings(unit, monkeypatch, tmp_path):
     assert setting(text, "BindPaths") == [paths["voices"]]
 
 
+@pytest.mark.parametrize("flag", ["--model", "--voice", "--voices", "--api_key_file"])
+@pytest.mark.parametrize("path", ["~no-such-user/x", "x" * 300], ids=["unknown home", "too long"])
+def test_a_path_that_cannot_exist_here_is_passed_on(unit, flag, path):
+    assert path in unit(flag, path)
+
+
 def test_the_key_stays_out_of_the_unit(unit, monkeypatch, capsys):
     assert main(["unit", "--api_key", "sesame"]) == 2
     assert main(["unit", "--host", "0.0.0.0"]) == 2
@@ -104,5 +110,7 @@ def test_the_key_stays_out_of_the_unit(unit, monkeypatch, capsys):
     refusals = capsys.readouterr()
     assert (refusals.out, refusals.err.count("--api_key_file")) == ("", 3)
     text = unit("--api_key_file", "/etc/workerpool/key")
+    monkeypatch.setenv("WORKERPOOL_API_KEY_FILE", "/etc/workerpool/key")
+    assert unit() == text
     assert "sesame" not in text
     assert setting(text, "LoadCredential") == ["api_key:/etc/workerpool/key"]

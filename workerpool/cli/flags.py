@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -36,11 +36,23 @@ def add_flags(
             group.add_argument(f"--{field.name.replace('_', '-')}", help=argparse.SUPPRESS, **how)
 
 
+def given(args: argparse.Namespace, name: str) -> Any:
+    """A flag wins over its variable, and an empty variable is unset."""
+    return getattr(args, name, os.environ.get(variable_of(name)) or None)
+
+
+def refuse_flags(args: argparse.Namespace, struct: type[msgspec.Struct], why: str, skip: Collection[str] = ()) -> None:
+    """A flag that would have no effect is a mistake. A variable is not: it may be there for another command."""
+    for field in _fields(struct, skip):
+        if hasattr(args, field.name):
+            raise SetupError(f"--{field.name} {why}")
+
+
 def settings_from(args: argparse.Namespace, struct: type[S], skip: Collection[str] = ()) -> S:
-    """A flag wins over its variable, and an empty variable is unset. Raises SetupError for a bad value."""
+    """Raises SetupError for a bad value."""
     values: dict[str, Any] = {}
     for field in _fields(struct, skip):
-        if (value := getattr(args, field.name, os.environ.get(variable_of(field.name)) or None)) is None:
+        if (value := given(args, field.name)) is None:
             continue
         if isinstance(_bare(field.type), inspect.CollectionType):
             listed = value if isinstance(value, str) else ",".join(value)
@@ -52,6 +64,16 @@ def settings_from(args: argparse.Namespace, struct: type[S], skip: Collection[st
         if error.param in values and not hasattr(args, error.param):
             raise SetupError(f"{error.message} (set by {variable_of(error.param)})") from None
         raise
+
+
+def changed_flags(settings: msgspec.Struct) -> Iterator[str]:
+    """The inverse of `settings_from`: a flag for each value that is not its default."""
+    for field in msgspec.structs.fields(settings):
+        value = getattr(settings, field.name)
+        if value is True:
+            yield f"--{field.name}"
+        elif value != field.default:
+            yield f"--{field.name}={','.join(value) if isinstance(value, tuple) else value}"
 
 
 def described(struct: type[msgspec.Struct]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from typing import Annotated
 import msgspec
 
 from workerpool import loadtest
-from workerpool.cli.flags import add_flags, settings_from, variable_of
+from workerpool.cli.flags import add_flags, refuse_flags, settings_from, variable_of
 from workerpool.cli.notify import Notifier
 from workerpool.errors import SetupError
 from workerpool.http import HttpSettings, serving
@@ -45,9 +45,11 @@ def run(args: argparse.Namespace) -> int:
     notifier = Notifier()
     _tune_process()
     if settings_from(args, Mode).test:
-        return asyncio.run(_measure(settings_from(args, loadtest.LoadSettings), settings, http))
-    if stray := [name for name in loadtest.LoadSettings.__struct_fields__ if hasattr(args, name)]:
-        raise SetupError(f"--{stray[0]} is for the load test; add --test, or drop it")
+        load = settings_from(args, loadtest.LoadSettings)
+        if load.url:
+            refuse_flags(args, Settings, "cannot change a running server; drop it, or drop --url")
+        return asyncio.run(_measure(load, settings, http))
+    refuse_flags(args, loadtest.LoadSettings, "is for the load test; add --test, or drop it")
     asyncio.run(_serve(Pool(settings), http, notifier))
     return 0
 

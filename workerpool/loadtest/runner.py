@@ -5,7 +5,6 @@ import itertools
 import wave
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import aiohttp
 import msgspec
@@ -54,8 +53,8 @@ async def run_load(load: LoadSettings, url: str, api_key: str | None, settings: 
             model=settings.model if settings else await _model(client),
             workers=workers,
             machine=this_machine(),
-            server_flags=_flags(settings, Settings) if settings else None,
-            load_flags=_flags(load, LoadSettings) | {"max_seconds": max_seconds, "url": load.url and client.url},
+            server_flags=msgspec.structs.asdict(settings) if settings else None,
+            load_flags=msgspec.structs.asdict(load) | {"max_seconds": max_seconds, "url": load.url and client.url},
         )
         terminal.conditions(results)
 
@@ -100,11 +99,6 @@ async def _model(client: Client) -> str:
         return str(msgspec.json.decode(await client.get("/v1/models"))["data"][0]["id"])
     except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
         return "an unknown model"
-
-
-def _flags(values: msgspec.Struct, declared: type[msgspec.Struct]) -> dict[str, Any]:
-    """Only the declared fields, since a subclass may add the key."""
-    return {name: getattr(values, name) for name in declared.__struct_fields__}
 
 
 def _keep(load: LoadSettings, results: Results, audio: list[bytearray]) -> None:

@@ -3,20 +3,30 @@
 import argparse
 import shlex
 from pathlib import Path
+from typing import Annotated
 
+import msgspec
+
+from workerpool.cli.flags import add_flags, settings_from
 from workerpool.cli.plan.haproxy import render_haproxy
 from workerpool.cli.plan.services import Service, plan_services
 from workerpool.cli.plan.topology import read_topology
 from workerpool.errors import SetupError
+from workerpool.settings import doc
+
+
+class Plan(msgspec.Struct, frozen=True):
+    out: Annotated[str | None, doc("Also write systemd units and haproxy.cfg in this folder.")] = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("topology", metavar="TOPOLOGY.toml", type=Path, help="The hosts, fronts and workers.")
-    parser.add_argument("--out", metavar="DIR", type=Path, help="Also write systemd units and haproxy.cfg here.")
+    add_flags(parser, Plan)
 
 
 def run(args: argparse.Namespace) -> int:
-    proxy_file = args.out.absolute() / "haproxy.cfg" if args.out else Path("haproxy.cfg")
+    out = settings_from(args, Plan).out
+    proxy_file = Path(out, "haproxy.cfg").absolute() if out else Path("haproxy.cfg")
     try:
         topology = read_topology(args.topology)
         services = plan_services(topology, proxy_file)
@@ -33,8 +43,8 @@ def run(args: argparse.Namespace) -> int:
         notes.append("The fronts share voices only if their voice folder is one network mount.")
     if topology.proxy:
         files[proxy_file.name] = render_haproxy(topology, topology.proxy)
-    if args.out:
-        _write(args.out, files)
+    if out:
+        _write(Path(out), files)
     elif topology.proxy:
         notes.append("Add --out DIR to write haproxy.cfg.")
     print(*(f"# {note}" for note in notes), *map(_paragraph, services), sep="\n")

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import msgspec
 
+from workerpool.cli.flags import changed_flags
 from workerpool.cli.plan import shares
 from workerpool.cli.plan.topology import Proxy, Ray, Topology, endpoint, naming
-from workerpool.cli.unit import changed_flags, render_unit, this_python
+from workerpool.cli.systemd import render_server_unit, render_unit, this_python
 from workerpool.errors import SetupError
 from workerpool.http.settings import HttpSettings, is_loopback
 from workerpool.settings import Settings, convert_flags
@@ -96,15 +97,14 @@ def _front(topology: Topology, name: str, settings: Settings, http: HttpSettings
         names = (endpoint(address, topology.proxy.port) for address in sorted(public) if not is_loopback(address))
         http = msgspec.structs.replace(http, allowed_host=(*http.allowed_host, *names))
     command = [*python, "workerpool", *changed_flags(settings), *changed_flags(http)]
-    text = render_unit(
+    text = render_server_unit(
         f"workerpool front {name}",
         command,
+        settings,
+        http,
         environment=environment,
         api_key_file=topology.api_key_file,
-        reads=[*reads, Path(settings.model), Path(settings.voice or "")],
-        writes=[Path(settings.voices)] if settings.voices else [],
-        drain_seconds=http.drain_timeout,
-        low_port=front.port < 1024,
+        reads=reads,
     )
     if topology.api_key_file:
         environment["CREDENTIALS_DIRECTORY"] = str(Path(topology.api_key_file).parent)

@@ -12,11 +12,11 @@ from typing import Annotated, Any
 import msgspec
 
 from workerpool.audio import Encoding, format_of
-from workerpool.cli import subtitles
-from workerpool.cli.flags import add_flags, settings_from, variable_of
-from workerpool.cli.recording import Recording, writing
+from workerpool.cli.flags import add_flags, given, refuse_flags, settings_from, variable_of
 from workerpool.cli.remote import Remote
-from workerpool.cli.sources import Outcome, speak_here, speak_there
+from workerpool.cli.say import subtitles
+from workerpool.cli.say.recording import Recording, writing
+from workerpool.cli.say.sources import Outcome, speak_here, speak_there
 from workerpool.errors import SetupError, TooLarge, TTSError
 from workerpool.options import MAX_TEXT_BYTES, Options
 from workerpool.pool import Pool
@@ -50,20 +50,19 @@ def run(args: argparse.Namespace) -> int:
     say, remote = settings_from(args, Say), settings_from(args, Remote)
     os.environ.pop(variable_of("api_key"), None)  # Workers inherit the environment.
     output = _checked_output(say)
-    given = {name: _given(args, name) for name in REQUEST_FLAGS}
-    asked = Options.checked(given | {"text": _text(args.words, say.file), "normalize": not say.no_normalize})
+    values = {name: given(args, name) for name in REQUEST_FLAGS}
+    asked = Options.checked(values | {"text": _text(args.words, say.file), "normalize": not say.no_normalize})
     encoding = Encoding(say.format or (format_of(output) if output else "wav"), asked.sample_rate, asked.speed)
     script = parse_script(asked.text, asked.voice, normalize=asked.normalize)
     # Encoding happens here in either case, as only a file that can seek gets its true length.
     options = msgspec.structs.replace(asked, format="pcm", sample_rate=None, speed=1.0, stream=True)
     recording = Recording(output, encoding, min(_expected_seconds(script), options.max_seconds or float("inf")))
 
-    if not remote.url:
-        speech = speak_here(*_local(args, options), recording.write, recording.tell)
-    elif stray := [name for name in Settings.__struct_fields__ if name not in REQUEST_FLAGS and hasattr(args, name)]:
-        raise SetupError(f"--{stray[0]} is for a local engine; drop it, or drop --url")
-    else:
+    if remote.url:
+        refuse_flags(args, Settings, "is for a local engine; drop it, or drop --url", skip=REQUEST_FLAGS)
         speech = speak_there(remote, options, recording.write)
+    else:
+        speech = speak_here(*_local(args, options), recording.write, recording.tell)
     try:
         with recording:
             outcome = asyncio.run(_until_signalled(speech))
@@ -79,10 +78,6 @@ def run(args: argparse.Namespace) -> int:
     if say.subtitles:
         _write_subtitles(Path(say.subtitles), script, outcome, encoding.speed)
     return _report(outcome, recording)
-
-
-def _given(args: argparse.Namespace, name: str) -> str | None:
-    return getattr(args, name, os.environ.get(variable_of(name)) or None)
 
 
 def _checked_output(say: Say) -> Path | None:
@@ -133,7 +128,7 @@ def _expected_seconds(script: Script) -> float:
 def _local(args: argparse.Namespace, options: Options) -> tuple[Pool, Options]:
     """A pool for one caller, who may take their time. Here a lone voice may be a file."""
     suited = {"batch_per_worker": 1, "reader_timeout": 1e9, "no_compile": len(options.text) < WORTH_COMPILING}
-    changes: dict[str, Any] = {name: value for name, value in suited.items() if _given(args, name) is None}
+    changes: dict[str, Any] = {name: value for name, value in suited.items() if given(args, name) is None}
     if isinstance(options.voice, str) and os.path.isfile(options.voice):  # noqa: PTH113 (never raises)
         changes["voice"] = options.voice
     pool = Pool(msgspec.structs.replace(settings_from(args, Settings, skip=REQUEST_FLAGS), **changes))

@@ -1,0 +1,167 @@
+"""Hardened systemd units, for `unit` and `plan`."""
+
+import math
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from workerpool.errors import SetupError
+from workerpool.http import HttpSettings
+from workerpool.settings import Settings
+
+EXIT_MARGIN = 30  # Seconds after the drain, for workers to let go of their devices.
+HIDDEN_FOLDERS = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # By ProtectHome and PrivateTmp.
+
+# The folders of every service. Caches that libraries keep in a home folder go with ours.
+FOLDERS = """\
+DynamicUser=yes
+User=workerpool
+StateDirectory=workerpool
+CacheDirectory=workerpool
+WorkingDirectory=%S/workerpool
+Environment=XDG_DATA_HOME=%S XDG_CACHE_HOME=%C/workerpool HOME=%C/workerpool HF_HOME=%C/workerpool/huggingface
+# Workers load the kernels that they compile.
+ExecPaths=-%C/workerpool"""
+
+GPUS = """\
+SupplementaryGroups=video render
+DevicePolicy=closed
+DeviceAllow=char-nvidia* rw
+DeviceAllow=char-drm rw
+DeviceAllow=char-kfd rw"""
+
+SANDBOX = """\
+# Left out: MemoryDenyWriteExecute (compiled kernels), PrivateDevices (GPUs), ProcSubset (/proc/meminfo).
+NoNewPrivileges=yes
+ProtectSystem=strict
+ProtectHome=tmpfs
+PrivateTmp=yes
+ProtectProc=invisible
+ProtectClock=yes
+ProtectControlGroups=yes
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+LockPersonality=yes
+RestrictNamespaces=yes
+RestrictRealtime=yes
+RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK
+SystemCallArchitectures=native
+SystemCallFilter=@system-service
+SystemCallErrorNumber=EPERM
+UMask=0077"""
+
+
+def this_python() -> tuple[list[str], dict[str, str], list[Path]]:
+    """The words that run a module of this installation, the variables that they need, and the folders they read."""
+    packages, base = Path(__file__).parents[2], Path(sys.base_prefix)
+    # Another user's Python finds neither a checkout nor a `pip install --user`.
+    environment = {} if packages.is_relative_to(sys.prefix) else {"PYTHONPATH": str(packages)}
+    return [sys.executable, "-P", "-m"], environment, [Path(sys.prefix), base, base.resolve(), packages]
+
+
+def render_server_unit(
+    description: str,
+    command: Sequence[str],
+    settings: Settings,
+    http: HttpSettings,
+    *,
+    environment: Mapping[str, str],
+    api_key_file: str | Path | None,
+    reads: Iterable[Path],
+) -> str:
+    """For a command that serves with these settings, which say what else its sandbox must let through."""
+    return render_unit(
+        description,
+        command,
+        environment=environment,
+        api_key_file=api_key_file,
+        reads=[*reads, Path(settings.model), Path(settings.voice or "")],
+        writes=[Path(settings.voices)] if settings.voices else [],
+        drain_seconds=http.drain_timeout,
+        low_port=0 < http.port < 1024,
+    )
+
+
+def render_unit(
+    description: str,
+    command: Sequence[str],
+    *,
+    notify: bool = True,
+    environment: Mapping[str, str] | None = None,
+    api_key_file: str | Path | None = None,
+    reads: Iterable[Path] = (),
+    writes: Iterable[Path] = (),
+    drain_seconds: float = HttpSettings().drain_timeout,
+    low_port: bool = False,
+) -> str:
+    """A unit that runs `command` word for word. Without `notify`, it may be a program that knows nothing of systemd.
+
+    The sandbox hides home and temporary folders, but for the paths in `reads`, and is read-only but for `writes`.
+    """
+    program, *arguments = command
+    if re.search(r"""["'\\]""", program):
+        raise SetupError(f"systemd cannot run {program!r}; install in a folder without quotes or backslashes")
+    # systemd expands variables in the arguments, but not in the program's path.
+    words = [_word(program), *(_word(argument).replace("$", "$$") for argument in arguments)]
+    hidden = sorted({str(path) for path in reads if any(map(path.is_relative_to, HIDDEN_FOLDERS))})
+    modprobe = shutil.which("nvidia-modprobe")  # It is setuid, so the sandbox keeps CUDA from calling it.
+    lines = [
+        "[Unit]",
+        f"Description={_value(description)}",
+        "Wants=network-online.target modprobe@nvidia_uvm.service" if modprobe else "Wants=network-online.target",
+        "After=network-online.target modprobe@nvidia_uvm.service" if modprobe else "After=network-online.target",
+        "StartLimitIntervalSec=0",
+        "",
+        "[Service]",
+        *(["Type=notify", "WatchdogSec=60"] if notify else ["Type=exec"]),
+        *([f"ExecStartPre=-+{_word(modprobe)} -c 0 -u"] if modprobe else []),
+        f"ExecStart={' '.join(words)}",
+        *([f"LoadCredential=api_key:{_value(str(api_key_file))}"] if api_key_file else []),
+        "# The first start downloads and compiles the model.",
+        "TimeoutStartSec=2h",
+        "Restart=on-failure",
+        "RestartSec=10",
+        "# Only the front gets SIGTERM, and it drains. It also replaces a worker that runs out of memory.",
+        "KillMode=mixed",
+        f"TimeoutStopSec={math.ceil(drain_seconds) + EXIT_MARGIN}",
+        "OOMPolicy=continue",
+        "",
+        FOLDERS,
+        *(f"Environment={_word(f'{name}={value}')}" for name, value in (environment or {}).items()),
+        *(f"BindReadOnlyPaths={_word(path)}" for path in hidden),
+        *(f"BindPaths={_word(str(path))}" for path in writes),
+        "",
+        GPUS,
+        "",
+        SANDBOX,
+        "CapabilityBoundingSet=CAP_NET_BIND_SERVICE" if low_port else "CapabilityBoundingSet=",
+        *(["AmbientCapabilities=CAP_NET_BIND_SERVICE"] if low_port else []),
+        "",
+        "[Install]",
+        "WantedBy=multi-user.target",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _value(text: str) -> str:
+    """For a setting that takes the rest of its line, where nothing can be quoted."""
+    if text.rstrip().endswith("\\"):
+        raise SetupError(f"A unit cannot hold {text!r}; drop the backslash at its end")
+    return _literal(text)
+
+
+def _word(text: str) -> str:
+    """For a setting that splits its line into words."""
+    if re.fullmatch(r"[\w@+=,./-]+", text, re.ASCII):
+        return text
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", _literal(text)) + '"'
+
+
+def _literal(text: str) -> str:
+    if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", text):
+        raise SetupError(f"A unit cannot hold {text!r}; use valid UTF-8, without control characters")
+    return text.replace("%", "%%")
