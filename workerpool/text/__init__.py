@@ -1,7 +1,8 @@
 """Users' text, made ready to speak: pure functions that take time linear in their input."""
 
 from workerpool.text.decoding import decode_text
-from workerpool.text.script import Script, Speaker, is_speakable, parse_script
+from workerpool.text.dialogue import Dialogue
+from workerpool.text.script import Script, is_speakable, parse_script
 from workerpool.text.sentences import SentenceStream, split_sentences
 
-__all__ = ["Script", "SentenceStream", "Speaker", "decode_text", "is_speakable", "parse_script", "split_sentences"]
+__all__ = ["Dialogue", "Script", "SentenceStream", "decode_text", "is_speakable", "parse_script", "split_sentences"]

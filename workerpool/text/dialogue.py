@@ -1,19 +1,19 @@
-"""Who is speaking, from one sentence of a WebSocket to the next."""
+"""Who is speaking, from one sentence of a stream to the next."""
 
+from collections.abc import Callable
 from typing import Any
 
-from workerpool.audio import VoiceLibrary
-from workerpool.options import Options
 from workerpool.text.labels import Label, Who, disarm_start, label_of
-from workerpool.text.script import voices_of
+from workerpool.text.script import VoiceOption, voices_of
 
 
 class Dialogue:
     """Each sentence is a script of its own, so it must be told what the sentences before it settled."""
 
-    def __init__(self, options: Options, library: VoiceLibrary) -> None:
-        self._library = library
-        self._voices = voices = voices_of(options.voice)
+    def __init__(self, voice: VoiceOption, spare_voice: Callable[[list[str]], str]) -> None:
+        """`spare_voice` names a voice that differs from all those that it is given."""
+        self._spare_voice = spare_voice
+        self._voices = voices = voices_of(voice)
         self._listed = voices if isinstance(voices, list) else []
         self._cast: dict[Who, str] = dict(enumerate(voices, start=1)) if isinstance(voices, list) else dict(voices)
         self._heard: dict[Who, str] = {}
@@ -43,4 +43,4 @@ class Dialogue:
         # A newcomer without a place in the list may already have borrowed this speaker's voice.
         if own and (not self._listed or self._listed.count(own) > taken.count(own)):
             return own
-        return unused[0] if unused else self._library.cast([*taken, *self._cast.values(), None])[-1].name
+        return unused[0] if unused else self._spare_voice([*taken, *self._cast.values()])
