@@ -1,9 +1,12 @@
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import pytest
 
 from workerpool.audio import Encoding, format_of
+from workerpool.audio.formats import FORMATS
 from workerpool.errors import InvalidRequest
+from workerpool.options import Options
 
 
 @pytest.mark.parametrize(
@@ -13,7 +16,6 @@ from workerpool.errors import InvalidRequest
         (("mp3", 20_000), "sample_rate", "22050"),
         (("mulaw", 24_000), "sample_rate", "use 8000"),
         (("wav", 0), "sample_rate", "8000 to 48000"),
-        (("wav", None, float("nan")), "speed", "0.25 to 4"),
         (("wma",), "format", "flac"),
     ],
 )
@@ -21,6 +23,10 @@ def test_a_bad_choice_names_the_good_ones(arguments, param, advice):
     with pytest.raises(InvalidRequest, match=advice) as caught:
         Encoding(*arguments)
     assert caught.value.param == param
+
+
+def test_a_request_can_ask_for_every_format():
+    assert get_args(get_type_hints(Options)["format"]) == tuple(FORMATS)
 
 
 def test_default_rates():

@@ -47,8 +47,6 @@ class Encoding:
             raise InvalidRequest(
                 f"{self.format} does not allow a sample rate of {self.rate}; use {allowed}.", param="sample_rate"
             )
-        if not 0.25 <= self.speed <= 4:
-            raise InvalidRequest(f"A speed of {self.speed} is out of range; use 0.25 to 4.", param="speed")
 
     @property
     def content_type(self) -> str:

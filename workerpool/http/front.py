@@ -1,4 +1,4 @@
-"""The one path from a route's options to the queue, and the threads that keep its slow parts off the event loop."""
+"""The one path from a route's options to the queue, with its slow parts kept off the event loop."""
 
 import asyncio
 import contextlib
@@ -6,14 +6,14 @@ import logging
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from aiohttp import web
 
 from workerpool.audio import StreamEncoder
-from workerpool.errors import QueueFull, RanAway, TTSError, Unavailable
+from workerpool.errors import RanAway, TTSError, Unavailable
+from workerpool.http.lane import Lane
 from workerpool.http.settings import HttpSettings
 from workerpool.options import Options
 from workerpool.pool import Order, Pool, Request
@@ -39,24 +39,6 @@ class Call:
     def headers(self) -> dict[str, str]:
         """Those of every reply."""
         return {"X-Request-Id": self.id, "X-Content-Type-Options": "nosniff"}
-
-
-class Lane:
-    """Threads for one kind of blocking work, so that it holds up only its own kind."""
-
-    def __init__(self, name: str, threads: int, backlog: int | None = None) -> None:
-        self._executor = ThreadPoolExecutor(threads, name)
-        self._room = None if backlog is None else asyncio.Semaphore(threads + backlog)
-        self._name = name
-
-    async def run(self, function: Callable[..., T], *args: object) -> T:
-        if self._room and self._room.locked():
-            raise QueueFull(f"Too many {self._name} are waiting to be read. Try again shortly.")
-        async with self._room or contextlib.nullcontext():
-            return await asyncio.get_running_loop().run_in_executor(self._executor, function, *args)
-
-    def close(self) -> None:
-        self._executor.shutdown(wait=False, cancel_futures=True)
 
 
 class Front:

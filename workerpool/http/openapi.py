@@ -36,11 +36,11 @@ _HEADERS = {
 
 @routes.get("/openapi.json")
 async def openapi(_: web.Request) -> web.Response:
-    return json_reply(document())
+    return json_reply(_document())
 
 
 @functools.cache
-def document() -> Schema:
+def _document() -> Schema:
     types = Options, Takes, Health, Voice, Voices, Failure
     (options, takes, health, voice, voices, failure), schemas = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
