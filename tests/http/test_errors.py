@@ -73,6 +73,7 @@ def test_broken_http_is_a_400_and_no_traceback(stage, caplog, rest):
 
 
 def test_a_body_that_breaks_midway_is_refused_without_waiting(stage):
+    """If this times out after an upgrade, aiohttp has changed the private queue that `Connection` reads."""
     with socket.create_connection(("127.0.0.1", stage.port), timeout=20) as client:
         client.sendall(b"POST /tts HTTP/1.1\r\nHost: localhost\r\n")
         client.sendall(b"Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n")

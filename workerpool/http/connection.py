@@ -52,14 +52,16 @@ class Connection(web.RequestHandler):
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         # aiohttp queues a fault inside a body as the next request, and leaves the body's reader waiting for more.
-        if self._messages and (newest := self._messages[-1][1]) is not self._body:
+        # Nothing public shows that queue. Should it go, such a body waits for --client_timeout, and a test fails.
+        queued = getattr(self, "_messages", None)
+        if queued and (newest := queued[-1][1]) is not self._body:
             if self._body is not None and not self._body.is_eof():
                 self._body.set_exception(web.RequestPayloadError())
             self._body = newest
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._stall = self._loop.call_later(self._front.pool.settings.reader_timeout, self.reset)
+        self._stall = asyncio.get_running_loop().call_later(self._front.pool.settings.reader_timeout, self.reset)
 
     def resume_writing(self) -> None:
         super().resume_writing()
