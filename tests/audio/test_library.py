@@ -37,6 +37,24 @@ def library(tmp_path):
     return VoiceLibrary(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("default", "expected"),
+    [
+        (None, "hazel ann bo rowan ivy oak"),
+        ("bo", "bo ann hazel rowan ivy oak"),
+        ("sage", "ivy ann bo hazel rowan oak"),
+        ("{}/me.wav", "me ann bo hazel rowan ivy oak"),
+    ],
+)
+def test_the_order_of_preference_starts_at_the_default_voice(tmp_path, default, expected):
+    (folder := tmp_path / "voices").mkdir()
+    for file in folder / "ann.wav", folder / "bo.wav", tmp_path / "me.wav":
+        file.write_bytes(sample(300))
+    library = VoiceLibrary(folder, default and default.format(tmp_path))
+    assert library.names_by_preference() == expected.split()
+    assert sorted(expected.split()) == library.names()
+
+
 def test_bundled_voices_need_no_folder(tmp_path):
     library = VoiceLibrary(tmp_path / "absent")
     assert library.names() == BUNDLED == sorted(json.loads((BUNDLED_FOLDER / "voices.json").read_text()))
@@ -44,7 +62,7 @@ def test_bundled_voices_need_no_folder(tmp_path):
         samples, rate = soundfile.read(BUNDLED_FOLDER / f"{name}.wav", dtype="float32")
         assert rate == RATE and 8 < len(samples) / RATE < 13
         assert library.get(name).samples == samples.tobytes()
-        assert library.get(name).bundled and library.is_bundled(name)
+        assert library.get(name).bundled
     assert contents(tmp_path) == []
 
 
@@ -55,7 +73,7 @@ def test_openai_names_stand_for_bundled_voices(library):
 @pytest.mark.parametrize("name", ["hazel", "alloy"])
 def test_the_library_shadows_a_built_in_name(library, name):
     library.add(name, sample(300), CONSENT)
-    assert (pitch(library.get(name)), library.get(name).bundled, library.is_bundled(name)) == (300, False, False)
+    assert (pitch(library.get(name)), library.get(name).bundled) == (300, False)
     assert library.get("nova").bundled
     library.remove(name)
     assert library.get(name).bundled
@@ -197,7 +215,7 @@ def test_a_folder_that_cannot_be_made_still_serves(tmp_path):
         (None, [None] * 4, ["hazel", "rowan", "ivy", "oak"]),
         ("ivy", [None] * 4, ["ivy", "hazel", "rowan", "oak"]),
         (None, [None, "alloy", None, "rowan"], ["ivy", "hazel", "oak", "rowan"]),
-        ("ann", ["oak", None, None], ["oak", "ann", "hazel"]),
+        ("ann", ["oak", None, None], ["oak", "hazel", "rowan"]),
         ("ann", [None, "ann", "ann"], ["hazel", "ann", "ann"]),
     ],
 )

@@ -124,7 +124,8 @@ def test_a_sentence_is_spoken_as_soon_as_it_is_complete(daemon):
         (["b", "c"], "Speaker 0", "Speaker 1", "bcb"),
         (["b", "c"], "Speaker 3", "Speaker 1", "bcb"),
         ({"Ann": "d", "The Fox": "b"}, "The Fox", "Ann", "bdb"),
-        ("b", "Speaker 1", "Speaker 2", "bab"),
+        (None, "Speaker 1", "Speaker 2", "a?a"),
+        ("b", "Speaker 1", "Speaker 2", "b?b"),  # A bundled voice is none of the tones.
     ],
 )
 def test_a_speaker_keeps_a_voice_across_sentences(daemon, voice, one, two, expected):

@@ -106,6 +106,13 @@ def test_the_strip_follows_the_server_from_loading_to_gone(browser):
         expect(page.locator("#server-status")).to_have_text("Not reachable")
 
 
+def test_a_dialogue_is_cast_as_the_server_would_cast_it(browser):
+    with Stage(voice="oak") as stage, visiting(browser, stage.url) as page:
+        page.fill("#text", "Speaker 1: A.\nSpeaker 2: B.\nSpeaker 3: C.\nSpeaker 4: D.")
+        for row, voice in enumerate(stage.pool.library.cast([None] * 4)):
+            expect(page.locator(f"#voice-{row}")).to_have_value(voice.name)
+
+
 def test_it_asks_for_the_key_and_keeps_it_out_of_the_code(browser):
     with Stage(prompted=False, api_key="open-sesame") as stage, visiting(browser, stage.url) as page:
         page.fill("#key", "wrong")

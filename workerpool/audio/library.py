@@ -1,6 +1,5 @@
 """Which voice a name stands for: the user's, a bundled one, or a stand-in for one of OpenAI's."""
 
-import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -42,9 +41,10 @@ class VoiceLibrary:
     def names(self) -> list[str]:
         return sorted({*self._pinned, *self._folder.names(), *_BUNDLED})
 
-    def is_bundled(self, name: str) -> bool:
-        """Whether `get(name)` gives a bundled voice."""
-        return name in _ALIASES and name not in self._pinned and not self._folder.files(name)
+    def names_by_preference(self) -> list[str]:
+        """The default voice, the user's others, and then the bundled ones in casting order."""
+        default = _ALIASES[self.default_name] if self._is_bundled(self.default_name) else self.default_name
+        return list(dict.fromkeys([default, *sorted(self._folder.names()), *_BUNDLED]))
 
     def get(self, name: str) -> Voice:
         if name in self._pinned:
@@ -62,7 +62,9 @@ class VoiceLibrary:
         return self._bundled(_ALIASES[name])
 
     def cast(self, names: Sequence[str | None]) -> list[Voice]:
-        """A voice for each speaker. Those with None get the default, then bundled voices, each used once."""
+        """A voice for each speaker. With no name at all, the first has the default. Other gaps get bundled ones."""
+        if names and all(name is None for name in names):
+            names = [self.default_name, *names[1:]]
         named = {name: self.get(name) for name in names if name is not None}
         spares = self._spares(taken={voice.digest for voice in named.values()})
         return [next(spares) if name is None else named[name] for name in names]
@@ -74,7 +76,7 @@ class VoiceLibrary:
         self._folder.write(name, load_sample(data), consent)
 
     def remove(self, name: str) -> None:
-        if self.is_bundled(name):
+        if self._is_bundled(name):
             raise InvalidRequest(f"{name!r} is a bundled voice, and cannot be removed.", param="name")
         if name in self._pinned or (name == self.default_name and name not in _ALIASES):
             raise InvalidRequest(f"{name!r} is the default voice; start with another --voice first.", param="name")
@@ -82,11 +84,14 @@ class VoiceLibrary:
             raise self._unknown(name, param="name")
         self._folder.delete(name)
 
+    def _is_bundled(self, name: str) -> bool:
+        return name in _ALIASES and name not in self._pinned and not self._folder.files(name)
+
     def _bundled(self, name: str) -> Voice:
         return self._cache.get(BUNDLED_FOLDER / f"{name}.wav", bundled=True)
 
     def _spares(self, taken: set[str]) -> Iterator[Voice]:
-        for voice in itertools.chain([self.get(self.default_name)], map(self._bundled, _BUNDLED)):
+        for voice in map(self._bundled, _BUNDLED):
             if voice.digest not in taken:
                 taken.add(voice.digest)
                 yield voice

@@ -27,7 +27,8 @@ class Voices(msgspec.Struct):
 @routes.get("/v1/audio/voices")
 async def list_voices(request: web.Request) -> web.Response:
     front = request.app[FRONT]
-    return json_reply(Voices([Voice(name, name) for name in await front.quick.run(front.pool.library.names)]))
+    names = await front.quick.run(front.pool.library.names_by_preference)
+    return json_reply(Voices([Voice(name, name) for name in names]))
 
 
 @routes.post("/v1/audio/voices")

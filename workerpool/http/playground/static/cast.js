@@ -39,7 +39,7 @@ export class Cast {
     this.#render();
   }
 
-  /** Each row's voice: the user's choice, or else one that nobody has. */
+  /** Each row's voice: the user's choice, or else the first in the server's list that nobody has. */
   #assigned() {
     const choice = (index) => (this.voices.includes(this.#chosen[index]) ? this.#chosen[index] : undefined);
     if (!this.#labels.length) return [choice(0) ?? DEFAULT];
