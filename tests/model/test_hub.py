@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -10,9 +11,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
+from huggingface_hub.utils import validate_repo_id
 
 from tests import parity
-from tests.support import Daemon, free_port
+from tests.support import READBACK, Daemon, free_port, heard
+from workerpool.errors import SetupError
+from workerpool.model.source import open_model
 
 COMMIT = "c" * 40
 FILES = {path.name: path.read_bytes() for path in parity.CHECKPOINT.iterdir()}
@@ -24,6 +28,7 @@ REPOSITORIES = {
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.asked.append(self.path)
         parts = urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/")
         name, rest = "/".join(parts[:2]), parts[2:]
         files = REPOSITORIES.get(name)
@@ -59,7 +64,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.fetched = set()
+        server.asked, server.fetched = [], set()
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
@@ -72,8 +77,62 @@ def test_a_name_is_downloaded_with_qwens_tokenizer_alone_and_then_needs_no_netwo
         assert parity.score(case, daemon.tts(**parity.options(case)).body) >= 60
         assert "Downloading" in daemon.log
     assert {file for name, file in hub.fetched if name.startswith("Qwen")} == {"tokenizer.json"}
-    with Daemon(model="maker/voice", env=hub.env | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}) as daemon:
+    hub.asked.clear()
+    with Daemon(model="maker/voice", env=hub.env) as daemon:
         assert daemon.call("/ready").status == 200
+    assert hub.asked == []
+
+
+def test_a_complete_folder_asks_the_hub_nothing(hub):
+    with Daemon(model=READBACK, env=hub.env) as daemon:
+        assert [text for _, text in heard(daemon.tts("Hi.").body)] == ["Hi."]
+    assert hub.asked == []
+
+
+@pytest.fixture
+def download(monkeypatch):
+    """Puts a function of the test's own in the place of the hub's download, with nothing in the cache."""
+
+    def use(function):
+        def snapshot_download(name, *, allow_patterns, local_files_only=False, tqdm_class=None):
+            validate_repo_id(name)
+            if local_files_only:
+                raise FileNotFoundError
+            return function(tqdm_class)
+
+        monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+
+    return use
+
+
+def unreachable(_):
+    raise ConnectionError("no route")
+
+
+@pytest.mark.parametrize("name", ["maker/two--dashes", "maker/voice.git", "~nobody-at-all/model", "x" * 300])
+def test_a_name_that_cannot_be_one_gets_advice(download, name):
+    download(unreachable)
+    with pytest.raises(SetupError, match="folder"):
+        open_model(name)
+
+
+def test_a_folder_without_a_tokenizer_is_told_what_to_copy_in(download, tmp_path):
+    download(unreachable)
+    folder = shutil.copytree(READBACK, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*", "vocab.json"))
+    with pytest.raises(SetupError, match=r"has no tokenizer.json.*Qwen.*no route.*copy that file into the folder"):
+        open_model(str(folder))
+
+
+def test_progress_does_not_jump_between_the_hubs_two_counts(download):
+    def in_turns(bar):
+        with bar(total=100, unit="B") as received, bar(total=100, unit="B") as written:
+            for counter, size in (received, 60), (written, 10), (written, 90):
+                counter.update(size)
+        return READBACK
+
+    download(in_turns)
+    open_model("maker/voice", (fractions := []).append)
+    assert fractions[:3] == [0.6, 0.6, 1]
 
 
 @pytest.mark.parametrize(
