@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from workerpool.model import panels
-from workerpool.model.linear import Linear, OneDnnLinear, PanelLinear, cpu_has_bfloat16, int8_scale, to_int8
+from workerpool.model.linear import Linear, OneDnnLinear, PanelLinear, cpu_has_bfloat16, int8_scale, to_integers
 
 pytestmark = pytest.mark.compiler
 
@@ -29,16 +29,48 @@ def lanes(request):
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
-@given(st.integers(1, 210), st.integers(1, 70), st.integers(1, 50), st.sampled_from(panels.WEIGHT_TYPES))
+@given(st.integers(1, 210), st.integers(1, 70), st.integers(1, 600), st.sampled_from(panels.WEIGHT_TYPES))
 def test_the_panel_kernel_is_right_for_any_shape_and_type(lanes, rows, outputs, inputs, dtype):
+    inputs += 0 if dtype.is_floating_point else inputs % 2
     x, weight = draw(rows, inputs), (20 * draw(outputs, inputs, 1)[..., 0]).to(dtype)
     scale, bias = draw(outputs), draw(outputs, 2)[:, 0]
     got = PanelLinear(panels.pack(weight), scale, bias)(x)
-    assert error(got, x.double() @ weight.double().T * scale + bias) < 1e-5
+    assert error(got, x.double() @ weight.double().T * scale + bias) < (1e-5 if dtype.is_floating_point else 3e-4)
 
 
-def test_a_row_gets_the_same_bits_in_any_batch():
-    linear, x = PanelLinear(panels.pack(draw(100, 300).bfloat16()), None, draw(100)), draw(200, 300)
+def in_fixed_point(weight):
+    scale = panels.int16_scale(weight)
+    return PanelLinear(panels.pack(to_integers(weight, scale, torch.int16)), scale, torch.zeros(len(weight)))
+
+
+@pytest.mark.parametrize("size", [1e-10, 1, 1e10])
+def test_fixed_point_cannot_overflow(lanes, size):
+    """Its sums are greatest where an input is parallel to a column."""
+    rows = size * torch.cat([torch.ones(1, 1000), -torch.ones(1, 1000), torch.eye(2, 1000), draw(4, 1000)])
+    assert error(in_fixed_point(rows)(rows).double(), rows.double() @ rows.double().T) < 1e-3
+
+
+@pytest.mark.parametrize("poison", [float("nan"), float("inf")])
+def test_in_fixed_point_silence_stays_silent_and_a_bad_number_spoils_only_its_own_row(poison):
+    x = torch.zeros(3, 600)
+    x[1, 300] = poison
+    y = in_fixed_point(draw(20, 600))(x)
+    assert not y[1].isfinite().any()
+    assert not y[[0, 2]].any()
+
+
+@pytest.mark.parametrize("outlier", [1, 30, 1000, 10_000])
+def test_fixed_point_is_closer_than_bfloat16_beside_outlying_activations(outlier):
+    """Qwen has a few channels that are thousands of times larger than the rest."""
+    weight, x = draw(64, 1536).bfloat16(), draw(8, 1536)
+    x[:, ::500] *= outlier
+    wanted = x @ weight.float().T
+    assert error(in_fixed_point(weight)(x), wanted) < error(x.bfloat16().float() @ weight.float().T, wanted) / 4
+
+
+@pytest.mark.parametrize("dtype", panels.WEIGHT_TYPES)
+def test_a_row_gets_the_same_bits_in_any_batch(dtype):
+    linear, x = PanelLinear(panels.pack((20 * draw(100, 302)).to(dtype)), None, draw(100)), draw(200, 302)
     assert torch.equal(linear(x), torch.cat([linear(rows) for rows in x.split([1, 2, 7, 190])]))
 
 
@@ -51,11 +83,11 @@ def test_the_prepacked_product_is_right_eager_and_compiled():
         assert error(form(x), x @ weight.float().T + bias) < 1e-2
 
 
-def test_int8_is_unharmed_by_outlying_activations():
-    """Qwen has a few channels that are thousands of times larger than the rest."""
+def test_int8_keeps_the_other_channels_beside_outliers_that_have_no_weight():
+    """The worst case for fixed point, whose step grows with the outliers. It holds to 1,000 times the rest."""
     weight, x = draw(64, 512), draw(8, 512)
-    weight[:, :3], x[:, :3] = 0, 5000  # What the other channels carry must survive beside them.
+    weight[:, :3], x[:, :3] = 0, 1000
     scale = int8_scale(weight)
-    narrow, bias = to_int8(weight, scale), torch.zeros(64)
+    narrow, bias = to_integers(weight, scale, torch.int8), torch.zeros(64)
     for linear in (PanelLinear(panels.pack(narrow), scale, bias), Linear(narrow, scale, bias, torch.bfloat16)):
         assert error(linear(x), x @ weight.T) < 0.015

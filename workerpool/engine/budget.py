@@ -47,15 +47,17 @@ def choose_device(name: str) -> torch.device:
 def choose_placement(start: Start, device: torch.device, checkpoint: Checkpoint) -> Placement:
     settings, shared = start.settings, device.type == "cpu" and start.sharers > 1
     dtype: torch.dtype = checkpoint.config.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    int8 = settings.quantize == "int8"
+    int8, fixed_point = settings.quantize == "int8", False
     if device.type == "cpu" and dtype == torch.bfloat16 and (shared or not cpu_has_bfloat16()):
-        # The panel kernel reads the same bfloat16 weights, and multiplies in float32.
+        # The panel kernel stands in for bfloat16 products, and all else is float32.
+        fixed_point = panels.fixed_point_pays()
         dtype = torch.float32 if panels.available() or not cpu_has_bfloat16() else dtype
     elif settings.dtype == "auto" and not _is_safe(dtype, device):
         dtype = torch.float32
-    key = repr((checkpoint.identity, dtype, int8, device.type == "cpu" and panels.available() and panels.layout()))
+    layout = device.type == "cpu" and panels.available() and panels.layout()
+    key = repr((checkpoint.identity, dtype, int8, fixed_point, layout))
     folder = cache_folder() / "weights" / hashlib.sha256(key.encode()).hexdigest()[:16]
-    return Placement(device, dtype, int8, folder if shared else None)
+    return Placement(device, dtype, int8, folder if shared else None, fixed_point)
 
 
 def _is_safe(dtype: torch.dtype, device: torch.device) -> bool:

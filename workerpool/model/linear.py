@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+ROWS_AT_A_TIME = 128  # Few enough that their float32 form stays in the processor's cache.
+
 
 class Linear(nn.Module):
     """torch's own product: every GPU, and the fallback on a CPU."""
@@ -18,7 +20,7 @@ class Linear(nn.Module):
 
 
 class PanelLinear(nn.Module):
-    """Our kernel: narrow weights, float32 arithmetic, on any CPU with a compiler."""
+    """Our kernel, on any CPU with a compiler. Integer weights are multiplied in 16-bit fixed point."""
 
     def __init__(self, packed: Tensor, scale: Tensor | None, bias: Tensor) -> None:
         super().__init__()
@@ -66,9 +68,12 @@ def cpu_has_bfloat16() -> bool:
 
 
 def int8_scale(weight: Tensor) -> Tensor:
-    """One step size for each output. Activations are never quantised, so their outliers do no harm."""
+    """One step size for each output."""
     return weight.abs().amax(1).float().clamp(min=1e-30) / 127
 
 
-def to_int8(weight: Tensor, scale: Tensor) -> Tensor:
-    return (weight / scale[:, None]).round_().to(torch.int8)
+def to_integers(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    integers = torch.empty(weight.shape, dtype=dtype)
+    for part, rows, steps in zip(*(each.split(ROWS_AT_A_TIME) for each in (integers, weight, scale)), strict=True):
+        part.copy_((rows / steps[:, None]).round_())
+    return integers

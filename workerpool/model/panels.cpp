@@ -1,16 +1,22 @@
-// y = (x @ w.T) * scale + bias, in float32, for weights stored as float32, bfloat16 or int8.
+// y = (x @ w.T) * scale + bias, with x and y in float32.
 //
-// A frame is bound by reading weights, so they stay narrow in memory and are widened in registers.
-// They are laid out as [columns / PANEL][depth][PANEL], which each thread reads front to back.
-// Every output is summed in one fixed order, so a row's result does not depend on its batch.
+// Weights stay narrow in memory, in panels of PANEL columns that each thread reads front to back.
+// Float32 and bfloat16 weights are multiplied in float32. Int16 and int8 weights are multiplied by x in 16-bit fixed
+// point, which x86 does twice as fast. Every output is summed in one fixed order, so a row's result does not depend
+// on its batch.
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <cstring>
+#include <memory>
+#include <new>
 #include <utility>
 
 #ifndef LANES
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
 #define LANES 16
-#elif defined(__AVX__)
+#elif defined(__AVX2__)
 #define LANES 8
 #else
 #define LANES 4
@@ -18,17 +24,48 @@
 #endif
 
 constexpr long PANEL = 2 * LANES;
-#if defined(__AVX512F__) || defined(__aarch64__)
+#if defined(__AVX512BW__) || defined(__aarch64__)
 constexpr int TILE_ROWS = 12;  // Two sums a row must fit in the registers: 32 here,
 #else
 constexpr int TILE_ROWS = 6;  // and 16 here.
 #endif
 constexpr long BLOCK_ROWS = 96;  // Rows that share one pass over the weights.
 constexpr long PREFETCH_BYTES = 2048;
+// In fixed point, each GROUP of inputs is scaled to this Euclidean length, and no group of weights is longer.
+// By Cauchy-Schwarz their product then fits in 32 bits, whatever the values.
+constexpr long GROUP = 256;
+constexpr float LENGTH = 32767;
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
+typedef int16_t Pairs __attribute__((vector_size(4 * LANES), aligned(2)));
+
+// Asks for weights before they are needed, a little with each input.
+struct Lookahead {
+  const char* address;
+  long stride;
+
+  void advance(long inputs) {
+    __builtin_prefetch(address, 0, 2);
+    address += inputs * stride;
+  }
+};
+
+struct FloatRows {
+  const float* values;  // [rows][depth]
+  long depth;
+
+  FloatRows from(long row) const { return {values + row * depth, depth}; }
+};
+
+struct FixedRows {
+  int16_t* values;  // [rows][depth]
+  float* steps;     // [rows][groups]: what one unit is worth
+  long depth, groups;
+
+  FixedRows from(long row) const { return {values + row * depth, steps + row * groups, depth, groups}; }
+};
 
 static inline void widen(const float* w, Floats& left, Floats& right) {
   left = *(const Floats*)w;
@@ -42,67 +79,147 @@ static inline void widen(const uint16_t* w, Floats& left, Floats& right) {
   right = (Floats)(pairs & 0xffff0000u);
 }
 
-// Spelt lane by lane, which compilers turn into one widening load.
-template <int... LANE>
-static inline Floats widen(const int8_t* w, std::integer_sequence<int, LANE...>) {
-  return __builtin_convertvector((Integers{w[LANE]...}), Floats);
-}
-
-static inline void widen(const int8_t* w, Floats& left, Floats& right) {
-  left = widen(w, std::make_integer_sequence<int, LANES>());
-  right = widen(w + LANES, std::make_integer_sequence<int, LANES>());
-}
-
+// Weights are [depth][PANEL].
 template <int ROWS, class Weight>
-static void tile(long rows, const float* x, const Weight* w, const float* scale, const float* bias, float* y,
-                 long columns, long depth) {
-  if constexpr (ROWS > 1) {
-    if (rows < ROWS) return tile<ROWS - 1>(rows, x, w, scale, bias, y, columns, depth);
-  }
-  Floats sums[ROWS][2] = {};
+static inline void multiply(FloatRows x, const Weight* w, Lookahead ahead, Floats (&sums)[ROWS][2]) {
 #pragma GCC unroll 4
-  for (long k = 0; k < depth; k++, w += PANEL) {
-    __builtin_prefetch((const char*)w + PREFETCH_BYTES);
+  for (long k = 0; k < x.depth; k++, w += PANEL) {
+    ahead.advance(1);
     Floats left, right;
     widen(w, left, right);
 #pragma GCC unroll 12
     for (int row = 0; row < ROWS; row++) {
-      sums[row][0] += x[row * depth + k] * left;
-      sums[row][1] += x[row * depth + k] * right;
+      sums[row][0] += x.values[row * x.depth + k] * left;
+      sums[row][1] += x.values[row * x.depth + k] * right;
     }
-  }
-#pragma GCC unroll 12
-  for (int row = 0; row < ROWS; row++) {
-    Floats* out = (Floats*)(y + row * columns);
-    out[0] = sums[row][0] * ((const Floats*)scale)[0] + ((const Floats*)bias)[0];
-    out[1] = sums[row][1] * ((const Floats*)scale)[1] + ((const Floats*)bias)[1];
   }
 }
 
-template <class Weight>
-static void product(const float* x, const Weight* w, const float* scale, const float* bias, float* y, long rows,
-                    long columns, long depth, int threads) {
-  const long blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
+// Spelt lane by lane, which compilers turn into one load.
+template <class Weight, int... LANE>
+static inline Pairs load(const Weight* w, std::integer_sequence<int, LANE...>) {
+  return Pairs{w[LANE]...};
+}
+
+// sum += a[0] * b[0] + a[1] * b[1], in each 32-bit lane.
+static inline void add_products(Integers& sum, Pairs a, Pairs b) {
+#if (LANES == 16 && defined(__AVX512BW__)) || (LANES == 8 && defined(__AVX2__))
+  Integers products;  // Given the intrinsic, GCC puts off the additions and runs out of registers.
+  asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+#else
+  const auto low = [](Pairs pairs) { return (Integers)((Words)pairs << 16) >> 16; };
+  sum += low(a) * low(b) + ((Integers)a >> 16) * ((Integers)b >> 16);
+#endif
+}
+
+// Weights are [depth / 2][PANEL][2].
+template <int ROWS, class Weight>
+static inline void multiply(FixedRows x, const Weight* w, Lookahead ahead, Floats (&sums)[ROWS][2]) {
+  constexpr auto lanes = std::make_integer_sequence<int, 2 * LANES>();
+  for (long group = 0; group < x.groups; group++) {
+    Integers exact[ROWS][2] = {};
+    const long end = std::min(x.depth, (group + 1) * GROUP);
+#pragma GCC unroll 4
+    for (long k = group * GROUP; k < end; k += 2, w += 2 * PANEL) {
+      ahead.advance(2);
+      const Pairs left = load(w, lanes), right = load(w + PANEL, lanes);
+#pragma GCC unroll 12
+      for (int row = 0; row < ROWS; row++) {
+        int32_t pair;
+        std::memcpy(&pair, x.values + row * x.depth + k, sizeof pair);
+        const Pairs inputs = (Pairs)(Integers{} + pair);
+        add_products(exact[row][0], inputs, left);
+        add_products(exact[row][1], inputs, right);
+      }
+    }
+#pragma GCC unroll 12
+    for (int row = 0; row < ROWS; row++) {
+      sums[row][0] += x.steps[row * x.groups + group] * __builtin_convertvector(exact[row][0], Floats);
+      sums[row][1] += x.steps[row * x.groups + group] * __builtin_convertvector(exact[row][1], Floats);
+    }
+  }
+}
+
+// A NaN or an infinity makes its group's step one too, and so its row's outputs.
+static void round_row(const float* x, FixedRows row) {
+  for (long first = 0; first < row.depth; first += GROUP) {
+    const long end = std::min(row.depth, first + GROUP);
+    float squares = 1e-30f;
+#pragma omp simd reduction(+ : squares)
+    for (long k = first; k < end; k++) squares += x[k] * x[k];
+    const float step = std::sqrt(squares) / LENGTH, gain = 1 / step;
+    row.steps[first / GROUP] = step;
+#pragma omp simd
+    for (long k = first; k < end; k++) row.values[k] = (int16_t)(int32_t)std::rint(x[k] * gain);
+  }
+}
+
+struct Output {
+  const float *scale, *bias;  // [columns]
+  float* y;                   // [rows][columns]
+  long columns;
+};
+
+template <int ROWS, class Rows, class Weight>
+static void tile(long rows, Rows x, const Weight* w, Lookahead ahead, Output out) {
+  if constexpr (ROWS > 1) {
+    if (rows < ROWS) return tile<ROWS - 1>(rows, x, w, ahead, out);
+  }
+  Floats sums[ROWS][2] = {};
+  multiply(x, w, ahead, sums);
+#pragma GCC unroll 12
+  for (int row = 0; row < ROWS; row++) {
+    Floats* y = (Floats*)(out.y + row * out.columns);
+    y[0] = sums[row][0] * ((const Floats*)out.scale)[0] + ((const Floats*)out.bias)[0];
+    y[1] = sums[row][1] * ((const Floats*)out.scale)[1] + ((const Floats*)out.bias)[1];
+  }
+}
+
+// Every thread of a team calls it.
+template <class Rows, class Weight>
+static void product(long rows, Rows x, const Weight* w, Output out) {
+  const long blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS, bytes = PANEL * x.depth * sizeof(Weight);
   // Guided, since cores that share a machine do not keep pace with each other.
-#pragma omp parallel for collapse(2) schedule(guided) num_threads(threads)
+#pragma omp for collapse(2) schedule(guided) nowait
   for (long block = 0; block < blocks; block++) {
-    for (long column = 0; column < columns; column += PANEL) {
+    for (long column = 0; column < out.columns; column += PANEL) {
       const long first = block * rows / blocks, count = (block + 1) * rows / blocks - first;
       const long tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
-      for (long i = 0; i < tiles; i++) {  // Of even sizes, since a thin tile leaves the multipliers idle.
-        const long row = first + i * count / tiles, end = first + (i + 1) * count / tiles;
-        tile<TILE_ROWS>(end - row, x + row * depth, w + column * depth, scale + column, bias + column,
-                        y + row * columns + column, columns, depth);
+      const Weight* panel = w + column * x.depth;
+      for (long i = 0, row = first; i < tiles; i++) {
+        const long size = count / tiles + (i < count % tiles);  // Even, since a thin tile leaves the multipliers idle.
+        // Several tiles each fetch a share of the next panel, so that memory is busy while all of them multiply.
+        const long lead = tiles > 1 ? bytes + i * bytes / tiles : PREFETCH_BYTES;
+        const Lookahead ahead{(const char*)panel + lead, (bytes / x.depth + tiles - 1) / tiles};
+        const Output part{out.scale + column, out.bias + column, out.y + row * out.columns + column, out.columns};
+        tile<TILE_ROWS>(size, x.from(row), panel, ahead, part);
+        row += size;
       }
     }
   }
 }
 
+enum WeightType { FLOAT32, BFLOAT16, INT16, INT8 };  // As WEIGHT_TYPES in panels.py.
+
 extern "C" long panel_width() { return PANEL; }
 
-extern "C" void panel_product(const float* x, const void* w, const float* scale, const float* bias, float* y,
-                              long rows, long columns, long depth, long weight_bytes, long threads) {
-  if (weight_bytes == 4) product(x, (const float*)w, scale, bias, y, rows, columns, depth, threads);
-  if (weight_bytes == 2) product(x, (const uint16_t*)w, scale, bias, y, rows, columns, depth, threads);
-  if (weight_bytes == 1) product(x, (const int8_t*)w, scale, bias, y, rows, columns, depth, threads);
+// False if memory ran out.
+extern "C" bool panel_product(const float* x, const void* w, const float* scale, const float* bias, float* y,
+                              long rows, long columns, long depth, long type, long threads) {
+  const Output out{scale, bias, y, columns};
+  const long groups = (depth + GROUP - 1) / GROUP, rounded = type >= INT16 ? rows : 0;
+  const std::unique_ptr<int16_t[]> values(new (std::nothrow) int16_t[rounded * depth]);
+  const std::unique_ptr<float[]> steps(new (std::nothrow) float[rounded * groups]);
+  if (!values || !steps) return false;
+  const FixedRows fixed{values.get(), steps.get(), depth, groups};
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp for
+    for (long row = 0; row < rounded; row++) round_row(x + row * depth, fixed.from(row));
+    if (type == FLOAT32) product(rows, FloatRows{x, depth}, (const float*)w, out);
+    if (type == BFLOAT16) product(rows, FloatRows{x, depth}, (const uint16_t*)w, out);
+    if (type == INT16) product(rows, fixed, (const int16_t*)w, out);
+    if (type == INT8) product(rows, fixed, (const int8_t*)w, out);
+  }
+  return true;
 }

@@ -20,10 +20,11 @@ from workerpool.settings import cache_folder
 log = logging.getLogger("workerpool")
 
 SOURCE = Path(__file__).with_suffix(".cpp")
-FLAGS = ("-O3", "-std=c++17", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
-WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.int8)
+FLAGS = ("-O3", "-std=c++17", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.int16, torch.int8)
+GROUP, LENGTH = 256, 32767  # As in panels.cpp.
 # Named, not -march=native, so that machines with different processors can share a cache folder.
-_TARGETS = {"AVX512": ("-mavx512f", "-mfma"), "AVX2": ("-mavx2", "-mfma")}
+_TARGETS = {"AVX512": ("-mavx512bw", "-mfma"), "AVX2": ("-mavx2", "-mfma")}
 
 
 def build(*flags: str) -> ctypes.CDLL:
@@ -37,7 +38,7 @@ def build(*flags: str) -> ctypes.CDLL:
             Path(scratch, path.name).replace(path)
     library = ctypes.CDLL(str(path))
     library.panel_product.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_long] * 5
-    library.panel_product.restype = None
+    library.panel_product.restype = ctypes.c_bool
     return library
 
 
@@ -58,6 +59,17 @@ def available() -> bool:
     return False
 
 
+def fixed_point_pays() -> bool:
+    """Whether this processor multiplies 16-bit integers faster than floats."""
+    return torch.backends.cpu.get_cpu_capability() in _TARGETS and available()
+
+
+def int16_scale(weight: Tensor) -> Tensor:
+    """One step size for each output, such that none of its groups of weights is longer than LENGTH steps."""
+    lengths = [torch.linalg.vector_norm(group, dim=1, dtype=torch.float32) for group in weight.split(GROUP, 1)]
+    return torch.stack(lengths).amax(0).clamp(min=1e-30) / LENGTH
+
+
 def layout() -> str:
     """Differs whenever packed weights would."""
     return str(_library()._name)
@@ -69,10 +81,13 @@ def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int]:
 
 
 def pack(weight: Tensor) -> Tensor:
-    """[outputs, inputs] -> [panels, inputs, width], padded with zero outputs."""
+    """[outputs, inputs] -> [panels, inputs, width], padded with zero outputs. Integers need an even number of inputs."""
     panels, inputs, width = packed_shape(*weight.shape)
     if missing := panels * width - len(weight):
         weight = functional.pad(weight, (0, 0, 0, missing))
+    if not weight.is_floating_point():  # Neighbouring inputs stay together, so they move as one word.
+        pairs = weight.contiguous().view(torch.int32 if weight.dtype == torch.int16 else torch.int16)
+        return pairs.view(panels, width, -1).mT.flatten().view(weight.dtype).view(panels, inputs, width)
     if weight.dtype == torch.bfloat16:  # Columns i and i + width / 2 share a word.
         return weight.reshape(panels, 2, width // 2, inputs).permute(0, 3, 2, 1).contiguous().flatten(2)
     return weight.reshape(panels, width, inputs).transpose(1, 2).contiguous()
@@ -84,10 +99,11 @@ def _product(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     assert x.shape[-1] == depth
     x = x.contiguous()
     y = x.new_empty((*x.shape[:-1], panels * width))
-    _library().panel_product(
+    if not _library().panel_product(
         *(x.data_ptr(), packed.data_ptr(), scale.data_ptr(), bias.data_ptr(), y.data_ptr()),
-        *(x.numel() // depth, panels * width, depth, packed.element_size(), torch.get_num_threads()),
-    )
+        *(x.numel() // depth, panels * width, depth, WEIGHT_TYPES.index(packed.dtype), torch.get_num_threads()),
+    ):
+        raise MemoryError
     return y
 
 

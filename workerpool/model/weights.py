@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from workerpool.model import panels
 from workerpool.model.checkpoint import Checkpoint
-from workerpool.model.linear import Linear, OneDnnLinear, PanelLinear, cpu_has_bfloat16, int8_scale, to_int8
+from workerpool.model.linear import Linear, OneDnnLinear, PanelLinear, cpu_has_bfloat16, int8_scale, to_integers
 
 SHARE_FROM_BYTES = 2**16  # Smaller tensors are not worth a file.
+SCALES = {torch.int8: int8_scale, torch.int16: panels.int16_scale}
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Placement:
     dtype: torch.dtype  # Of the matrix products and the KV.
     int8: bool = False  # The language model's weights.
     shared_folder: Path | None = None  # Where the workers of one CPU host keep converted weights, to map them.
+    fixed_point: bool = False  # The panel kernel multiplies in 16-bit integers, in place of bfloat16.
 
     @property
     def prepacks(self) -> bool:
@@ -36,6 +38,8 @@ class Placement:
 
     def stored_type(self, saved: torch.dtype) -> torch.dtype:
         """The panel kernel widens bfloat16 as it reads, which is exact, so float32 need not take more memory."""
+        if self.fixed_point:
+            return torch.int16
         return saved if saved == torch.bfloat16 and self.uses_panels else self.dtype
 
 
@@ -76,11 +80,13 @@ class Weights:
         """A module for x @ weight.T + bias. `int8` says that the weight may be quantised."""
         placement, (outputs, inputs) = self.placement, weight.shape
         bias = torch.zeros(outputs, device=placement.device) if bias is None else bias
-        scale = int8_scale(weight) if int8 and placement.int8 else None
-        dtype = placement.stored_type(weight.dtype) if scale is None else torch.int8
+        dtype = torch.int8 if int8 and placement.int8 else placement.stored_type(weight.dtype)
+        if inputs % 2 and not dtype.is_floating_point:  # Integers are multiplied in pairs.
+            dtype = placement.dtype
+        scale = SCALES[dtype](weight) if dtype in SCALES else None
 
         def converted() -> Tensor:
-            return weight.to(dtype) if scale is None else to_int8(weight, scale)
+            return weight.to(dtype) if scale is None else to_integers(weight, scale, dtype)
 
         if placement.prepacks and scale is None:
             return OneDnnLinear(converted(), bias)
