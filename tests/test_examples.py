@@ -27,6 +27,7 @@ from workerpool.http import HttpSettings
 from workerpool.settings import Settings
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # A block is named by its page and some words that only it has.
 EXCUSED = {
@@ -54,7 +55,7 @@ SAYS = {
         "show.mp3": [("hazel", "Are we on?"), ("rowan", "We are.")],
         "played.wav": HELLO,
     },
-    ("api.md", "alloy"): {"hello.mp3": [("?", "Hello there.")]},  # The bundled hazel, which is not a tone.
+    ("api.md", "/v1/audio/speech"): {"hello.mp3": HELLO},
     ("clients.md", "from openai"): {"hello.mp3": HELLO},
     ("python.md", "server.submit"): {"0.wav": HELLO, "1.wav": [("hazel", "Goodbye.")]},
     ("python.md", "server.stream"): {"hello.pcm": HELLO, "goodbye.opus": [("hazel", "Goodbye.")]},
@@ -80,8 +81,8 @@ NAMES = dict(zip(TONES, ("hazel", "rowan", "ivy", "ann"), strict=True))
 OUR_ADDRESS = re.compile(r"(localhost|127\.0\.0\.1):8000\b")
 # Root, installers, Ray, a model that must be fetched or built, or an address that is not the test's own server.
 UNSAFE = re.compile(
-    r"\b(sudo|systemctl|pip|ray|run\.py)\b|--(model|host|port)\b|://(?!OURS)|--url[ =](?!(http://)?OURS)"
-    r"|localhost|\d+(\.\d+){3}"
+    r"(?i)(?<![a-z])(sudo|systemctl|pip|run\.py|ray|piper|random)(?![a-z])|--(model|host|port)\b"
+    r"|://(?!OURS)|--url[ =](?!(http://)?OURS)|localhost|\d+(\.\d+){3}"
 )
 AUDIO = (".wav", ".mp3", ".opus", ".flac", ".pcm")
 
@@ -112,7 +113,7 @@ def blocks_of(page):
     ]
 
 
-BLOCKS = [block for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] for block in blocks_of(page)]
+BLOCKS = [block for page in PAGES for block in blocks_of(page)]
 PRINTS = {
     block: after
     for block, after in itertools.pairwise(BLOCKS)
@@ -240,6 +241,10 @@ def test_a_command_that_cannot_run_here_is_well_formed(arguments, monkeypatch):
     [flags] = parsed
     for struct in Settings, HttpSettings:
         settings_from(flags, struct)
+
+
+def test_every_fence_is_found():
+    assert sum(len(re.findall(r"```+|~~~+", page.read_text())) for page in PAGES) == 2 * len(BLOCKS)
 
 
 def test_each_name_stands_for_one_block():
