@@ -122,7 +122,7 @@ def main() -> None:
     parser.add_argument("--scenarios", nargs="+", choices=scenarios, default=scenarios)
     parser.add_argument("--patience", type=float, default=600, help="seconds to watch one intake for")
     parser.add_argument("--streams", type=int, default=30)
-    parser.add_argument("--rate", type=float, default=0.7, help="live streams a second")
+    parser.add_argument("--rate", type=float, default=0.4, help="live streams a second: few enough to serve alone")
     args = parser.parse_args()
     model = random_model("full") if args.full else random_model("small", "--small")
     runs = {

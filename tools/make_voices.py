@@ -7,7 +7,7 @@ import numpy as np
 import soundfile
 
 from workerpool.audio import BUNDLED_FOLDER
-from workerpool.engine.host import usable_cores
+from workerpool.engine.host import threads
 from workerpool.engine.piper import PEAK
 from workerpool.engine.piper_voices import load_readers
 from workerpool.messages import SAMPLE_RATE
@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=BUNDLED_FOLDER, help="folder to write to (default: voices/)")
     out = parser.parse_args().out
     out.mkdir(parents=True, exist_ok=True)
-    for name, reader in load_readers(usable_cores()).items():
+    for name, reader in load_readers(threads(sharers=1)).items():
         samples = np.concatenate([part for sentence in reader.read(TEXT) for part in (PAUSE, sentence)])
         soundfile.write(out / f"{name}.wav", samples * PEAK / np.abs(samples).max(), SAMPLE_RATE, "PCM_16")
         print(f"{name}: {len(samples) / SAMPLE_RATE:.1f} s")

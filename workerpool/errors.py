@@ -64,3 +64,8 @@ class SetupError(TTSError):
     """The server cannot start with these settings on this machine."""
 
     code = "setup_error"
+
+
+def one_line(error: Exception) -> str:
+    """A library's message, which may be empty or run to pages."""
+    return " ".join(str(error).split())[:500] or type(error).__name__

@@ -12,6 +12,7 @@ from workerpool.settings import Settings
 SAMPLE_RATE = 24_000
 FRAME_SAMPLES = 3_200
 FRAME_SECONDS = FRAME_SAMPLES / SAMPLE_RATE
+MAX_SECONDS = 12 * 3600  # Of one request.
 SAMPLE_BYTES = 2  # Audio travels as 16-bit little-endian mono.
 
 Role = Literal["direct", "prefill", "decode"]
@@ -80,6 +81,14 @@ class Job(Message, frozen=True):
     live: bool  # Somebody is listening as it is made.
     speed: float = 1.0  # At which they play it.
     kv: bytes | None = None  # From a prefill worker: the first generation's prompt, as safetensors.
+
+    @property
+    def sample_limit(self) -> int:
+        return self.max_samples or MAX_SECONDS * SAMPLE_RATE
+
+    @property
+    def ending_at_limit(self) -> Ending:
+        return "limit" if self.max_samples else "guard"
 
 
 class Cancel(Message, frozen=True):

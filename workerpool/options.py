@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Meta
 
 from workerpool.errors import InvalidRequest, TooLarge
+from workerpool.messages import MAX_SECONDS
 from workerpool.settings import CfgScale, Steps, doc
 
 MAX_TEXT_BYTES = 2**20
-MAX_SECONDS = 12 * 3600
 SEEDS = 2**32
 
 MaxSeconds = Annotated[float, Meta(ge=0.134, le=MAX_SECONDS)]  # From one frame.

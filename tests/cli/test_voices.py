@@ -52,3 +52,15 @@ def test_a_server(voices, daemon, tones):
 def test_a_mistake_is_one_line(voices, daemon, tmp_path, words, hint, on_server):
     status, [line] = voices(*words, *(["--url", daemon.url] if on_server else ["--voices", tmp_path]))
     assert (status, hint in line) == (2, True)
+
+
+@pytest.mark.parametrize("folder", [__file__, "x" * 5000])
+def test_a_folder_that_cannot_be_read_does_not_pass_for_an_empty_one(voices, folder):
+    status, [line] = voices("list", "--voices", folder)
+    assert (status, "Cannot read the folder" in line) == (2, True)
+
+
+def test_consent_may_come_from_the_environment(voices, tones, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKERPOOL_CONSENT", CONSENT)
+    assert voices("add", "ann", tones / "b.wav", "--voices", tmp_path)[0] == 0
+    assert (tmp_path / "ann.consent.txt").read_text() == CONSENT

@@ -131,7 +131,7 @@ def test_marks_that_do_not_match_the_turns_name_no_turn():
 
 
 def test_reading_in_small_pieces_and_a_cache_hit_change_the_audio_by_rounding_only(monkeypatch):
-    monkeypatch.setattr("workerpool.engine.scheduler.MOST_UNITS", 3)
+    monkeypatch.setattr("workerpool.engine.scheduler.MOST_TOKENS", 3)
     rig, case = Rig(parity.CHECKPOINT, parity.VOICES), parity.CASES[5]
     miss, hit = rig.say(**parity.options(case)), rig.say(**parity.options(case))
     assert min(parity.score(case, miss), parity.score(case, hit)) > 75

@@ -8,16 +8,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workerpool.engine.scheduler import STARVED, Cost, Read, Scheduler, Task
+from workerpool.engine.scheduler import Cost, Costs, Read, Scheduler, Task
 from workerpool.messages import FRAME_SECONDS
 
 FAST = (0.015, 0.006), (0.005, 0.001)  # Seconds for speaking and for reading: fixed, and for each.
+NEARLY_FULL = (0.046, 0.011), (0.017, 0.001)  # As measured on the benchmark's scaled-down model.
 SLOW = (0.130, 0.100), (0.070, 0.017)
 
 
 class Machine:
     def __init__(self, costs, batch=32, places=10**6):
-        self.scheduler = Scheduler(batch, places, *(Cost(*cost) for cost in costs))
+        speaking, reading = (Cost(*cost) for cost in costs)
+        self.costs = Costs(speaking, reading, encoding=reading)
+        self.scheduler = Scheduler(batch, places, self.costs)
         self.now, self.batches = 0.0, []
         self.frames, self.wanted, self.arrived = defaultdict(list), {}, {}
         self._arrivals = []
@@ -45,13 +48,14 @@ class Machine:
                 self._speak(plan.tasks)
 
     def _read(self, plan):
-        self.now += self.scheduler.reading.seconds(left := min(plan.units, sum(task.unread for task in plan.tasks)))
+        left = min(plan.tokens, sum(task.unread for task in plan.tasks))
+        self.now += self.costs.reading.seconds(left)
         for task in plan.tasks:
             if taken := min(left, task.unread):
                 task.unread, task.served_at, left = task.unread - taken, self.now, left - taken
 
     def _speak(self, tasks):
-        self.now += self.scheduler.speaking.seconds(len(tasks))
+        self.now += self.costs.speaking.seconds(len(tasks))
         self.batches.append(len(tasks))
         for task in tasks:
             task.served_at = self.now
@@ -87,29 +91,34 @@ def test_live_streams_are_batched_on_a_machine_too_slow_for_any_of_them():
     assert len(machine.batches) <= 43
 
 
-def test_beside_saturating_whole_files_streams_start_soon_and_never_stall():
-    def p95_and_machine(files):
-        machine, draw = Machine(FAST), random.Random(0)
-        books = [machine.arrive(0, live=False, frames=400, unread=300) for _ in range(files)]
-        times = itertools.accumulate(draw.expovariate(0.7) for _ in range(40))
+@pytest.mark.parametrize("costs", [FAST, NEARLY_FULL])
+@pytest.mark.parametrize(("files", "unread", "frames"), [(200, 32, 20), (32, 300, 400)])
+@pytest.mark.parametrize("seed", range(3))
+def test_beside_saturating_whole_files_streams_start_soon_and_never_stall(costs, files, unread, frames, seed):
+    def first_audio_p95(files):
+        machine, draw = Machine(costs), random.Random(seed)
+        # Files come faster than they can be made, so that some are always waiting to be read.
+        books = [machine.arrive(index / 3, live=False, frames=frames, unread=unread) for index in range(files)]
+        times = itertools.accumulate(draw.expovariate(0.5) for _ in range(40))
         streams = [machine.arrive(at, live=True) for at in (0, *times)]
         machine.run()
         assert sum(map(machine.stalls, streams)) == 0
-        assert all(machine.longest_gap(book) < 2 * STARVED for book in books)
+        last = machine.frames[streams[-1]][-1]
+        assert sum(time < last for book in books for time in machine.frames[book]) >= last * bool(files)
         return sorted(map(machine.first_audio, streams))[38]
 
-    assert p95_and_machine(files=32) <= 2 * p95_and_machine(files=0)
+    assert first_audio_p95(files) <= 2 * first_audio_p95(files=0)
 
 
 @pytest.mark.parametrize("live", [True, False])
 @pytest.mark.parametrize("costs", [FAST, SLOW])
 def test_a_long_prompt_at_most_doubles_a_running_streams_frames(costs, live):
     machine = Machine(costs)
-    stream = machine.arrive(0, live=True, frames=3000)
+    stream = machine.arrive(0, live=True, frames=5000)
     script = machine.arrive(2, live=live, unread=8000, frames=1)
     machine.run()
     assert machine.frames[script][0] < machine.frames[stream][-1]
-    assert machine.longest_gap(stream, before=machine.frames[script][0]) <= 2 * machine.scheduler.speaking.seconds(1)
+    assert machine.longest_gap(stream, before=machine.frames[script][0]) <= 2 * machine.costs.speaking.seconds(1)
 
 
 def test_whole_files_finish_though_streams_overload_the_worker():

@@ -58,10 +58,19 @@ class VoiceFolder:
                 for file in [*reversed(files), self._consent_file(name)]:
                     file.unlink(missing_ok=True)
 
+    def check(self) -> None:
+        """A folder that is not there yet is empty, but one that cannot be read would only seem so."""
+        try:
+            os.scandir(self.path).close()
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise SetupError(f"Cannot read the folder {str(self.path)!r}: {error.strerror}. Set --voices.") from None
+
     def _samples(self, prefix: str = "") -> Iterator[tuple[str, Path]]:
         try:
             entries = [entry for entry in os.listdir(self.path) if entry.startswith(prefix)]  # noqa: PTH208 (faster)
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
+        except OSError:
             return
         for entry in entries:
             name, _, extension = entry.rpartition(".")

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 from pathlib import Path
 from urllib.parse import quote
 
@@ -26,7 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     adding = actions.add_parser("add", help="Add a voice, or replace the one of that name.", allow_abbrev=False)
     adding.add_argument("name")
     adding.add_argument("sample", type=Path, help="An audio file: about 10 seconds of one person.")
-    adding.add_argument("--consent", required=True, metavar="STATEMENT", help="Who agreed to the use of this voice.")
+    consent = os.environ.get("WORKERPOOL_CONSENT")
+    adding.add_argument(
+        "--consent", default=consent, required=not consent, metavar="STATEMENT", help="Who agreed to this use."
+    )
     removing = actions.add_parser("remove", help="Delete a voice and its consent statement.", allow_abbrev=False)
     removing.add_argument("name")
     for each in parser, listing, adding, removing:
@@ -48,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
             library.remove(args.name)
             print(f"Removed {args.name} from {remote.url or folder}")
         case _:
-            print(*library.names(), sep="\n")
+            print(*sorted(library.names()), sep="\n")
     return 0
 
 

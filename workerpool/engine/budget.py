@@ -1,13 +1,11 @@
 """Where a worker's model goes, in what type, and how much memory that leaves for KV."""
 
-import contextlib
 import hashlib
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import torch
 
+from workerpool.engine.host import usable_memory
 from workerpool.errors import SetupError
 from workerpool.messages import FRAME_SAMPLES, Start
 from workerpool.model import panels
@@ -118,10 +116,7 @@ def _device_bytes(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[1]
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    total = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
+    return usable_memory()
 
 
 def _size(size: int) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workerpool.errors import one_line
 from workerpool.model.codec import Block
 from workerpool.model.vibevoice import VibeVoice
 from workerpool.settings import cache_folder
@@ -63,8 +64,7 @@ def compile_model(model: VibeVoice, warm_up: Callable[[], None]) -> bool:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        reason = " ".join(str(error).split())[:300]
-        log.warning("Running eagerly, as compilation failed (--no_compile skips it): %s", reason)
+        log.warning("Running eagerly, as compilation failed (--no_compile skips it): %s", one_line(error))
         for module in modules:
             del vars(module)["forward"]
         return False

@@ -1,8 +1,9 @@
 """Cuts a job into generations that fit the context, with the silences between them."""
 
+import functools
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workerpool.errors import InvalidRequest
 from workerpool.messages import FRAME_SAMPLES, SAMPLE_RATE, Job, Turn, Voice
@@ -55,8 +56,9 @@ def generations(job: Job, tokenizer: Tokenizer, room: Room) -> Iterator[Generati
     for passage in job.passages:
         position = 0
         while position < len(passage.turns):
-            turns = passage.turns[position : position + _fitting(job, passage.turns[position:], tokenizer, room)]
-            yield _generation(job, turns, tokenizer, first_turn=spoken, index=made)
+            once = replace(tokenizer, encode=functools.cache(tokenizer.encode))  # Running streams wait for this.
+            turns = passage.turns[position : position + _fitting(job, passage.turns[position:], once, room)]
+            yield _generation(job, turns, once, first_turn=spoken, index=made)
             position, spoken, made = position + len(turns), spoken + len(turns), made + 1
         if silence := round(passage.pause * SAMPLE_RATE):
             yield silence

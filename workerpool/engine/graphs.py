@@ -8,6 +8,7 @@ from torch import Tensor
 
 from workerpool.engine.compilation import check_close
 from workerpool.engine.step import Piece, Pieces, Row, Step
+from workerpool.errors import one_line
 from workerpool.model import attention
 from workerpool.model.tokenizer import Control
 
@@ -70,7 +71,7 @@ def capture_step(step: Step, batch: int, trial_rows: Callable[[int], list[Row]],
                     _check(step, pieces, trial_rows(size))
         except Exception as error:
             part = "The language model" if pieces.language else "The whole step"
-            log.warning("%s runs without CUDA graphs: %s", part, " ".join(str(error).split())[:300])
+            log.warning("%s runs without CUDA graphs: %s", part, one_line(error))
         else:
             step.captured = pieces
             return True

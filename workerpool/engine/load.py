@@ -14,11 +14,11 @@ from workerpool.engine.generations import SPARE_FRAMES, Room
 from workerpool.engine.host import keep_freed_memory
 from workerpool.engine.loop import Report
 from workerpool.engine.prefixes import PrefixCache
-from workerpool.engine.scheduler import Cost, Scheduler
+from workerpool.engine.scheduler import Cost, Costs, Scheduler
 from workerpool.engine.step import Row, Step
 from workerpool.engine.vibevoice import VibeVoiceEngine
 from workerpool.errors import SetupError
-from workerpool.messages import Mode, Ready, Start
+from workerpool.messages import FRAME_SAMPLES, Mode, Ready, Start
 from workerpool.model.attention import Span
 from workerpool.model.source import open_model
 from workerpool.model.tokenizer import Control
@@ -26,7 +26,7 @@ from workerpool.model.vibevoice import VibeVoice
 from workerpool.model.weights import Weights
 from workerpool.settings import Settings, cache_folder
 
-TRIAL_TOKENS = 48
+TRIAL_TOKENS, TRIAL_FRAMES = 48, 4
 
 
 def load_vibevoice(start: Start, report: Report) -> VibeVoiceEngine:
@@ -48,7 +48,7 @@ def load_vibevoice(start: Start, report: Report) -> VibeVoiceEngine:
         report("warming up" if settings.no_compile else "compiling")
         mode = "eager" if settings.no_compile else _accelerate(trial)
         report("warming up")
-        scheduler = Scheduler(settings.batch_per_worker, memory.places, *trial.costs())
+        scheduler = Scheduler(settings.batch_per_worker, memory.places, trial.costs())
     except torch.OutOfMemoryError:
         raise SetupError(
             f"{device} ran out of memory. Stop what else is using it, or lower --memory_per_worker, "
@@ -91,12 +91,17 @@ class Trial:
         for tokens in (1, TRIAL_TOKENS):
             self.read(tokens)
 
-    def costs(self) -> tuple[Cost, Cost]:
+    def costs(self) -> Costs:
         def speak(size: int) -> None:
             self.step.run([row._replace(steps=self._steps) for row in self.rows(size)])
 
+        def encode(frames: int) -> None:
+            model = self.step.model
+            model.listen(torch.zeros(frames * FRAME_SAMPLES, device=model.device), None)
+            self.step.wait()
+
         reading = _measure(self.read, TRIAL_TOKENS)
-        return _measure(speak, self.batch), reading
+        return Costs(_measure(speak, self.batch), reading, _measure(encode, TRIAL_FRAMES))
 
 
 def _accelerate(trial: Trial) -> Mode:

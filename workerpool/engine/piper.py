@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from workerpool.audio.samples import Samples
-from workerpool.engine.host import usable_cores
+from workerpool.engine.host import threads
 from workerpool.engine.loop import Engine, Report
 from workerpool.engine.piper_voices import Reader, load_readers
 from workerpool.errors import InvalidRequest, SetupError
@@ -28,7 +28,6 @@ from workerpool.messages import (
     Start,
     Stats,
 )
-from workerpool.options import MAX_SECONDS
 
 log = logging.getLogger("workerpool")
 
@@ -42,7 +41,7 @@ def load_piper(start: Start, report: Report) -> Engine:
         raise SetupError("--model piper has no prompt to prefill; drop --prefill_workers, or raise --workers")
     if start.device not in ("auto", "cpu"):
         log.warning("--model piper runs on the CPU, not on %s", start.device)
-    readers = load_readers(max(1, usable_cores() // start.sharers), report)
+    readers = load_readers(threads(start.sharers), report)
     report("warming up")
     for reader in readers.values():
         next(reader.read("Ready."))
@@ -96,7 +95,7 @@ class PiperEngine:
 
     def _perform(self, job: Job) -> Iterator[Event]:
         """A job's audio up to its limit, and then its ending."""
-        limit, made = job.max_samples or MAX_SECONDS * SAMPLE_RATE, 0
+        limit, made = job.sample_limit, 0
         segments: dict[int, Segment] = {}
         for turn, pcm in self._pieces(job):
             start, wanted = made, made + len(pcm) // SAMPLE_BYTES
@@ -107,7 +106,7 @@ class PiperEngine:
             if wanted > limit:
                 if turn in segments:  # Only part of its text was said.
                     segments[turn] = Segment(segments[turn].start, made, None)
-                yield Finished(job.id, "limit" if job.max_samples else "guard", list(segments.values()))
+                yield Finished(job.id, job.ending_at_limit, list(segments.values()))
                 return
         yield Finished(job.id, "stop", list(segments.values()))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from workerpool.engine.generations import Generation, voice_frames
 from workerpool.messages import FRAME_SAMPLES, Voice
 from workerpool.model.attention import Span
-from workerpool.model.vibevoice import VibeVoice, level_voice
+from workerpool.model.vibevoice import Histories, VibeVoice, level_voice
 
 MOST_VOICE_FRAMES = 16  # At a time; a frame's activations are large.
 
@@ -22,16 +22,16 @@ class Encoding:
         self.embeddings: list[Tensor] = []
         self._model = model
         self._samples = level_voice(torch.frombuffer(bytearray(voice.samples), dtype=torch.float32))
-        self._histories = [torch.zeros(1, *shape, device=model.device) for shape in model.acoustic.history_shapes]
+        self._histories: Histories | None = None
 
-    def read(self, units: int) -> int:
-        frames = min(units, self.unread, MOST_VOICE_FRAMES)
+    def read(self, frames: int) -> int:
+        frames = min(frames, self.unread, MOST_VOICE_FRAMES)
         piece = self._samples[: frames * FRAME_SAMPLES].to(self._model.device)
         embeddings, self._histories = self._model.listen(piece, self._histories)
         self.embeddings.append(embeddings)
         self._samples, self.unread = self._samples[len(piece) :], self.unread - frames
         if not self.unread:
-            self._samples, self._histories = torch.empty(0), []
+            self._samples, self._histories = torch.empty(0), None
         return frames
 
 
@@ -52,16 +52,19 @@ class Prefix:
     def begun(self) -> bool:
         return self._done > 0
 
-    def read(self, units: int) -> int:
-        if encoding := next((encoding for encoding in self._encodings if encoding.unread), None):
-            return encoding.read(units)
+    @property
+    def unencoded(self) -> Encoding | None:
+        return next((encoding for encoding in self._encodings if encoding.unread), None)
+
+    def read(self, tokens: int) -> int:
+        """Once no voice is unencoded."""
         language = self._model.language
         if not self.begun:
             self.kv = language.new_kv(len(self.ids))
         inputs = language.embed(self.ids)
         voices = [piece for encoding in self._encodings for piece in encoding.embeddings]
         inputs[torch.tensor(self.ids) == self._frame_id] = torch.cat(voices)
-        piece = inputs[self._done : self._done + units]
+        piece = inputs[self._done : self._done + tokens]
         language.prefill(piece, [Span(0, self._done, len(piece))], self.kv)
         self._done += len(piece)
         return len(piece)

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from workerpool.engine.host import tune_environment
 from workerpool.engine.loop import HEARTBEAT_SECONDS, Engine, Report, Send, serve
-from workerpool.errors import SetupError
+from workerpool.errors import SetupError, one_line
 from workerpool.messages import (
     CannotStart,
     Command,
@@ -56,7 +56,7 @@ def run(load: Callable[[Start, Report], Engine]) -> None:
     except Exception as error:
         if not isinstance(error, SetupError):
             log.exception("The model failed to load")
-        send([CannotStart(" ".join(str(error).split()) or type(error).__name__)])
+        send([CannotStart(one_line(error))])
         os._exit(1)
     gc.collect()
     gc.freeze()  # A full collection over torch's and the compiler's objects would stall every stream.
@@ -73,8 +73,10 @@ def _listen(pipe: BinaryIO, commands: queue.SimpleQueue[Command]) -> None:
     try:
         while (packet := read_packet(pipe)) is not None:
             commands.put(codec.decode(packet))
-    finally:
-        os._exit(0)
+    except Exception:
+        log.exception("A command could not be read. Are the front and this worker the same version?")
+        os._exit(1)
+    os._exit(0)
 
 
 def _load_with_heartbeat(load: Callable[[Report], Engine], send: Send) -> Engine:

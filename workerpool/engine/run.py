@@ -35,7 +35,9 @@ class Speech:
 
     def __init__(self, run: Run, generation: Generation, frame_cap: int, latent: int) -> None:
         self.run, self.generation = run, generation
-        self.prefix: Prefix | None = None  # Until it is copied in.
+        # Until it is copied in, it has one of these: its voices' KV, or its whole prompt's from a prefill worker.
+        self.prefix: Prefix | None = None
+        self.handed: torch.Tensor | None = None
         self.positive = self.negative = 0  # The length of each branch.
         self.frames = 0
         self._frame_cap, self._controls = frame_cap, 0

@@ -6,16 +6,19 @@ from dataclasses import dataclass
 
 from workerpool.messages import FRAME_SECONDS
 
-LEAD = 0.5  # A stream with fewer seconds than this in hand is about to run dry.
-STARVED = 2.0  # Nothing goes unserved for much longer.
+LOW = 0.5  # A listener with fewer seconds than this in hand is about to run dry.
+RESERVE = 1.0  # Seconds of a listener's audio that work which can wait leaves alone.
+STARVED = 2.0  # But such work gets a turn this often,
+STARVED_AT_WORST = 10.0  # or this often while it might stall a listener who would otherwise be fine.
 LONGEST_READ = 2.0  # Seconds; cancellations and arrivals wait for the step in hand.
-MOST_UNITS = 1024  # Bounds a read's activations.
+MOST_TOKENS = 1024  # Bounds a read's activations.
 SHORT_PROMPT = 128  # Units; a sentence or a paragraph in a known voice.
 TYPICAL_PROMPT = 32
 LIVE_MEMORY = 60.0  # For this many seconds after a live stream, steps stay short for the next one.
 NEARLY_FREE = 1.2  # A step may always grow to this many times its least cost.
 LIVE_PLACES_A_ROW = 4096
 SHARE = 0.7  # Of a time limit that a step is planned to use, since its cost is an estimate.
+INTAKE = 0.6  # Of a frame's time, what a long prompt or a new voice may add to it.
 
 
 @dataclass
@@ -25,19 +28,26 @@ class Cost:
     fixed: float
     each: float
 
-    def seconds(self, size: int) -> float:
+    def seconds(self, size: float) -> float:
         return self.fixed + self.each * size if size else 0.0
 
     def size(self, seconds: float) -> int:
         """What fits in that time, or else in little more than the smallest step takes anyway."""
         return math.floor((max(seconds, NEARLY_FREE * self.seconds(1)) - self.fixed) / self.each)
 
-    def observe(self, size: int, seconds: float) -> None:
+    def observe(self, size: float, seconds: float) -> None:
         """Each term takes the blame for an error in proportion to its part in the estimate."""
         estimate = self.seconds(size)
         error, share = min(max(seconds / estimate, 0.25), 4), self.fixed / estimate
         self.fixed *= error ** (0.4 * share)
         self.each *= error ** (0.4 * (1 - share))
+
+
+@dataclass(frozen=True)
+class Costs:
+    speaking: Cost  # For each row.
+    reading: Cost  # For each token near the start of a prompt.
+    encoding: Cost  # For each frame of a voice.
 
 
 @dataclass(eq=False)
@@ -59,10 +69,11 @@ class Task:
 
 @dataclass(frozen=True)
 class Read:
-    """Take in up to `units` of these prompts, in this order."""
+    """Take in a piece of these prompts, in this order: up to so many tokens, or else frames of a voice."""
 
     tasks: list[Task]
-    units: int
+    tokens: int
+    frames: int
 
 
 @dataclass(frozen=True)
@@ -70,15 +81,27 @@ class Speak:
     tasks: list[Task]
 
 
+@dataclass(frozen=True)
+class Slack:
+    """What the listeners leave for other work, in seconds."""
+
+    listeners: list[Task]  # The soonest to run dry first.
+    due: int  # How many of them need a frame now.
+    for_newcomers: float  # Up to the last moment for that frame.
+    spare: float  # For work that can wait.
+    turn: float  # What such work gets all the same,
+    patience: float  # once it has waited this long.
+
+
 class Scheduler:
-    def __init__(self, batch: int, places: int, speaking: Cost, reading: Cost) -> None:
-        self.batch, self.places, self.speaking, self.reading = batch, places, speaking, reading
+    def __init__(self, batch: int, places: int, costs: Costs) -> None:
+        self.batch, self.places, self.costs = batch, places, costs
         # The places above these are kept for short live streams, so that they never wait for an audiobook to end.
         self.common_places = places - min(places // 8, LIVE_PLACES_A_ROW * batch)
         self.waiting: list[Task] = []
         self.admitted: list[Task] = []
         self._tickets = itertools.count()
-        self._live_at = -math.inf
+        self._live_at = self._spare_row_at = self._spare_read_at = -math.inf
         self._just_read = False
 
     @property
@@ -108,12 +131,22 @@ class Scheduler:
         return admitted
 
     def plan(self, now: float) -> Read | Speak | None:
+        """Listeners and live streams' short prompts come first. All else can wait, and gets the time they spare."""
         active = [task for task in self.admitted if not task.paused]
         if any(task.live for task in active):
             self._live_at = now
-        rows = self._rows([task for task in active if not task.unread], now)
-        read = self._read([task for task in active if task.unread], rows, now)
+        unread, ready = [task for task in active if task.unread], [task for task in active if not task.unread]
+        listeners = sorted((task for task in ready if task.live), key=_deadline)
+        slack = self._slack(
+            listeners, any(task.hurried and (task.unread or task.dry_at is None) for task in active), now
+        )
+        rows = self._rows(ready, slack, now)
+        read = self._read(unread, rows, slack, now)
         self._just_read = read is not None
+        if read and not read.tasks[0].hurried:
+            self._spare_read_at = now
+        elif not read and not all(task.live for task in rows):
+            self._spare_row_at = now
         return read or (Speak(rows) if rows else None)
 
     def heard(self, task: Task, seconds: float, now: float) -> None:
@@ -123,51 +156,62 @@ class Scheduler:
     @property
     def _keeps_up(self) -> bool:
         """On a machine too slow for even one listener, small steps would cost throughput and save nobody."""
-        return self.speaking.seconds(1) < FRAME_SECONDS
+        return self.costs.speaking.seconds(1) < FRAME_SECONDS
 
-    def _rows(self, ready: list[Task], now: float) -> list[Task]:
-        """Streams about to run dry; then as many others, in turn, as will not make anybody wait."""
-        urgent = sorted((task for task in ready if _in_hand(task, now) < LEAD), key=_deadline)
-        others = sorted((task for task in ready if _in_hand(task, now) >= LEAD), key=lambda task: task.served_at)
-        size = self.batch
-        if self._keeps_up:
-            newborn = any(task.dry_at is None for task in urgent)
-            seconds = 0 if newborn else min(self._longest_step(now), SHARE * _least_in_hand(ready, now))
-            size = min(size, max(len(urgent), self.speaking.size(seconds)))
-        rows = (urgent + others)[:size]
-        if others and others[0] not in rows and now - others[0].served_at > STARVED:
-            rows = [*rows[: self.batch - 1], others[0]]
-        return rows
+    def _slack(self, listeners: list[Task], newcomer: bool, now: float) -> Slack:
+        if not self._keeps_up:
+            return Slack(listeners, len(listeners), LONGEST_READ, LONGEST_READ, LONGEST_READ, STARVED)
+        speaking, turn = self.costs.speaking, LONGEST_READ
+        if now - self._live_at < LIVE_MEMORY:  # A stream that arrives waits for the step in hand.
+            turn = SHARE * (self.costs.reading.seconds(TYPICAL_PROMPT) + speaking.seconds(1))
+        in_hand = [_deadline(task) - now for task in listeners]
+        least = min(in_hand, default=math.inf)
+        playing = min([LONGEST_READ / SHARE, *(task.dry_at - now for task in listeners if task.dry_at is not None)])
+        # One that sits out this step should still have a step to spare, or steps would shrink to nothing.
+        hungry = sum(seconds < (LOW if newcomer else RESERVE + 2 * turn) for seconds in in_hand)
+        # But a listener who has little is not kept waiting for those who could sit it out.
+        desperate = sum(seconds < 2 * FRAME_SECONDS for seconds in in_hand)
+        due = min(hungry, max(desperate, speaking.size(SHARE * playing)))
+        delicate = least < LOW and speaking.seconds(len(listeners)) < FRAME_SECONDS / SHARE
+        return Slack(
+            listeners,
+            due,
+            for_newcomers=SHARE * playing - speaking.seconds(due),
+            spare=0 if newcomer else min(turn, least - RESERVE),
+            turn=turn,
+            patience=STARVED_AT_WORST if delicate else STARVED,
+        )
 
-    def _read(self, unread: list[Task], rows: list[Task], now: float) -> Read | None:
-        """Reading and speaking take turns, except that a live stream's short prompt does not wait for one."""
-        if not unread:
+    def _rows(self, ready: list[Task], slack: Slack, now: float) -> list[Task]:
+        """The listeners who are due, then as many others, in turn, as there is time for."""
+        due, speaking = slack.listeners[: slack.due], self.costs.speaking
+        others = slack.listeners[slack.due :] + [task for task in ready if not task.live]
+        others.sort(key=lambda task: task.served_at)
+        size = max(len(due), speaking.size(slack.spare)) if self._keeps_up else self.batch
+        if others and now - max(self._spare_row_at, others[0].served_at) > slack.patience:
+            due = due[: self.batch - 1]
+            size = max(size, len(due) + speaking.size(slack.turn))
+        return (due + others)[: min(size, self.batch)]
+
+    def _read(self, unread: list[Task], rows: list[Task], slack: Slack, now: float) -> Read | None:
+        """Reading and speaking take turns, except that short prompts follow each other while nobody is waiting."""
+        unread.sort(key=lambda task: task.served_at)
+        hurried, patient = [task for task in unread if task.hurried], [task for task in unread if not task.hurried]
+        least = self.costs.reading.seconds(1)
+        intake = INTAKE * self.costs.speaking.seconds(len(rows)) if slack.listeners else math.inf
+        if patient and now - max(self._spare_read_at, patient[0].served_at) > slack.patience:
+            tasks, seconds = patient, min(intake, slack.turn)
+        elif hurried and slack.for_newcomers >= least:
+            tasks, seconds = hurried, slack.for_newcomers
+        elif hurried and now - hurried[0].served_at > STARVED:
+            tasks, seconds = hurried, min(intake, LONGEST_READ)
+        elif patient and not hurried and (slack.spare >= least or not slack.due):
+            tasks, seconds = sorted(patient, key=lambda task: not task.live), min(intake, slack.spare)
+        else:
             return None
-        unread.sort(key=lambda task: task.served_at + (0 if task.hurried else STARVED))
-        hurried = unread[0].hurried
-        overdue = any(now - task.served_at > STARVED or _in_hand(task, now) < LEAD for task in rows)
-        if rows and self._just_read and (overdue or not hurried):
+        if self._just_read and rows and (tasks is not hurried or any(_is_waiting(task, now) for task in rows)):
             return None
-        seconds = LONGEST_READ if hurried else self._longest_step(now)
-        listeners = [task for task in self.admitted if task.live and not (task.unread or task.paused)]
-        if listeners and not hurried:  # Their frames take at most twice as long.
-            seconds = min(seconds, SHARE * self.speaking.seconds(len(rows)))
-        if listeners and self._keeps_up:
-            in_hand = SHARE * _least_in_hand(listeners, now)
-            spare = in_hand - self.speaking.seconds(sum(_in_hand(task, now) < LEAD for task in listeners))
-            if now - unread[0].served_at > STARVED:
-                spare = max(spare, SHARE * self.speaking.seconds(len(rows)))
-            elif spare < self.reading.seconds(1):
-                return None
-            seconds = min(seconds, spare)
-        tasks = [task for task in unread if task.hurried] if hurried else unread
-        return Read(tasks, min(MOST_UNITS, self.reading.size(seconds)))
-
-    def _longest_step(self, now: float) -> float:
-        """A stream that arrives waits for the step in hand, which should be shorter than its own first audio."""
-        if self._keeps_up and now - self._live_at < LIVE_MEMORY:
-            return SHARE * (self.reading.seconds(TYPICAL_PROMPT) + self.speaking.seconds(1))
-        return LONGEST_READ
+        return Read(tasks, min(MOST_TOKENS, self.costs.reading.size(seconds)), self.costs.encoding.size(seconds))
 
 
 def _gap(places: int, holders: list[Task], free_from: int, end: int) -> int | None:
@@ -183,9 +227,5 @@ def _deadline(task: Task) -> float:
     return task.served_at if task.dry_at is None else task.dry_at
 
 
-def _in_hand(task: Task, now: float) -> float:
-    return _deadline(task) - now if task.live else math.inf
-
-
-def _least_in_hand(tasks: list[Task], now: float) -> float:
-    return min((_in_hand(task, now) for task in tasks if task.dry_at is not None), default=math.inf)
+def _is_waiting(task: Task, now: float) -> bool:
+    return now - task.served_at > STARVED or (task.live and _deadline(task) - now < LOW)

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
+import msgspec
 import torch
 
 from workerpool.engine import reading
@@ -29,7 +30,6 @@ from workerpool.messages import (
     Stats,
 )
 from workerpool.model.tokenizer import Control, Tokenizer
-from workerpool.options import MAX_SECONDS
 
 log = logging.getLogger("workerpool")
 
@@ -81,8 +81,8 @@ class VibeVoiceEngine:
         # News of an admission leaves before the work on it begins.
         if not any(isinstance(event, Admitted) for event in self._events):
             match self.scheduler.plan(began):
-                case Read(tasks, units):
-                    self._isolating(lambda speeches: self._read(speeches, units), tasks)
+                case Read(tasks, tokens, frames):
+                    self._isolating(lambda speeches: self._read(speeches, tokens, frames), tasks)
                 case Speak(tasks):
                     self._isolating(self._speak, tasks)
                     rows = len(tasks)
@@ -98,11 +98,11 @@ class VibeVoiceEngine:
         except InvalidRequest as error:
             self._end(run, Failed(run.job.id, error.message, callers_fault=True))
             return
-        left = (run.job.max_samples or MAX_SECONDS * SAMPLE_RATE) - run.samples
+        left = run.job.sample_limit - run.samples
         if part is None:
             self._finish(run, "stop")
         elif left < (FRAME_SAMPLES if isinstance(part, Generation) else 1):
-            self._finish(run, "guard" if run.job.max_samples is None else "limit")
+            self._finish(run, run.job.ending_at_limit)
         elif isinstance(part, Generation):
             self._queue(run, part, left // FRAME_SAMPLES)
         elif not self._prefill_only:
@@ -117,7 +117,10 @@ class VibeVoiceEngine:
             cap = self._room.frames(generation.prompt_length, generation.turns)
         latent = self.stepper.model.config.acoustic.latent
         speech = Speech(run, generation, 0 if self._prefill_only else min(cap, frames_left), latent)
-        if not reading.is_handed_over(speech):
+        if run.job.kv:
+            speech.handed = reading.handed_over(speech, run.job.kv)
+            run.job = msgspec.structs.replace(run.job, kv=None)
+        if speech.handed is None:
             speech.prefix = self.prefixes.get(generation)
         run.task.places, run.task.unread = speech.places, speech.unread if speech.prefix else 0
         self._speeches[run.task] = speech
@@ -126,8 +129,8 @@ class VibeVoiceEngine:
     def _admit(self, speech: Speech) -> None:
         self._announce(speech.run)
         self.stepper.begin(speech.run.slot)
-        if speech.prefix is None and speech.run.job.kv:
-            reading.take_over(self.stepper, speech, speech.run.job.kv)
+        if speech.handed is not None:
+            reading.copy_in(self.stepper, speech, speech.handed)
             self._prompt_is_read(speech)
 
     def _announce(self, run: Run) -> None:
@@ -135,13 +138,13 @@ class VibeVoiceEngine:
             run.admitted = True
             self._events.append(Admitted(run.job.id))
 
-    def _read(self, speeches: list[Speech], units: int) -> None:
+    def _read(self, speeches: list[Speech], tokens: int, frames: int) -> None:
         began = time.monotonic()
-        served = reading.read(self.stepper, speeches, units)
+        piece = reading.read(self.stepper, speeches, tokens, frames)
         self.stepper.wait()
-        now = time.monotonic()
-        self.scheduler.reading.observe(sum(served.values()), now - began)
-        for speech in served:
+        now, costs = time.monotonic(), self.scheduler.costs
+        (costs.encoding if piece.frames else costs.reading).observe(piece.frames or piece.tokens, now - began)
+        for speech in piece.speeches:
             speech.run.task.served_at, speech.run.task.unread = now, speech.unread
             if not speech.unread:
                 self._prompt_is_read(speech)
@@ -158,7 +161,7 @@ class VibeVoiceEngine:
         began = time.monotonic()
         controls, pcm = self.stepper.run([speech.row() for speech in speeches])
         now = time.monotonic()
-        self.scheduler.speaking.observe(len(speeches), now - began)
+        self.scheduler.costs.speaking.observe(len(speeches), now - began)
         for speech, control, samples in zip(speeches, controls, pcm, strict=True):
             speech.run.task.served_at = now
             if control == NOT_FINITE:
@@ -180,8 +183,8 @@ class VibeVoiceEngine:
             self._leave_scheduler(run)
         elif speech.at_cap:
             run.segments += speech.segments(whole=False)
-            own_limit = run.job.max_samples is not None and run.samples + FRAME_SAMPLES > run.job.max_samples
-            self._finish(run, "limit" if own_limit else "guard")
+            at_limit = run.samples + FRAME_SAMPLES > run.job.sample_limit
+            self._finish(run, run.job.ending_at_limit if at_limit else "guard")
 
     def _emit(self, run: Run, pcm: bytes) -> None:
         run.samples += len(pcm) // SAMPLE_BYTES

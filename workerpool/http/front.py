@@ -11,18 +11,17 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from workerpool.audio import StreamEncoder
-from workerpool.errors import RanAway, TTSError, Unavailable
+from workerpool.errors import TTSError, Unavailable
 from workerpool.http.lane import Lane
 from workerpool.http.settings import HttpSettings
 from workerpool.options import Options
 from workerpool.pool import Order, Pool, Request
 from workerpool.pool.pool import new_request_id
+from workerpool.pool.streams import encoded_async
 
 log = logging.getLogger("workerpool")
 
 T = TypeVar("T")
-
 LONG_TEXT = 16_384  # Characters or bytes: a few milliseconds of parsing.
 
 
@@ -96,21 +95,8 @@ class Front:
         finally:
             self.unfinished -= 1
 
-    async def encoded(self, take: Request) -> AsyncIterator[bytes]:
-        """A live request in its format. The first chunk, which may be empty, comes when the first audio exists."""
-        encoding = take.order.encoding
-
-        async def run(function: Callable[..., T], *args: object) -> T:
-            return function(*args) if encoding.is_cheap else await self.streams.run(function, *args)
-
-        encoder = await run(StreamEncoder, encoding)
-        try:
-            async for pcm in take:
-                yield await run(encoder.feed, pcm)
-        except RanAway:
-            yield await run(encoder.finish)
-            raise
-        yield await run(encoder.finish)
+    def encoded(self, take: Request) -> AsyncIterator[bytes]:
+        return encoded_async(take, self.streams.run)
 
     def refuse(self, call: Call, error: TTSError) -> None:
         """Log and count a call that never reached the queue. The message stays out: it may quote the text."""

@@ -3,8 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from workerpool.messages import FRAME_SAMPLES, SAMPLE_RATE, Turn
-from workerpool.options import MAX_SECONDS
+from workerpool.messages import FRAME_SAMPLES, MAX_SECONDS, SAMPLE_RATE, Turn
 
 STANDARD_SECONDS = 5.34  # 40 frames.
 

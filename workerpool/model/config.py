@@ -51,6 +51,11 @@ class LanguageConfig:
     eps: float
     tied: bool
 
+    def token_cost(self, position: int) -> float:
+        """Of reading a token there, where the first costs 1. Attention multiplies at about half the products' rate."""
+        products = self.hidden * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.ffn)
+        return 1 + 2 * (2 * self.heads * self.head_size * position) / products
+
     @classmethod
     def qwen2(cls, config: Json, *, tied: bool) -> Self:
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}

@@ -81,7 +81,7 @@ def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int]:
 
 
 def pack(weight: Tensor) -> Tensor:
-    """[outputs, inputs] -> [panels, inputs, width], padded with zero outputs. Integers need an even number of inputs."""
+    """[outputs, inputs] -> [panels, inputs, width], padded with zero outputs. Integers need even `inputs`."""
     panels, inputs, width = packed_shape(*weight.shape)
     if missing := panels * width - len(weight):
         weight = functional.pad(weight, (0, 0, 0, missing))

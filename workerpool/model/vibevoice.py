@@ -32,8 +32,9 @@ class VibeVoice(nn.Module):
         if unused := weights.checkpoint.unused():
             log.warning("%d of the checkpoint's tensors are not used, such as %s", len(unused), unused[0])
 
-    def listen(self, samples: Tensor, histories: Histories) -> tuple[Tensor, Histories]:
+    def listen(self, samples: Tensor, histories: Histories | None) -> tuple[Tensor, Histories]:
         """The next piece of a voice [samples] -> embeddings [frames, hidden]. Only the last may end mid-frame."""
+        histories = histories or [samples.new_zeros(1, *shape) for shape in self.acoustic.history_shapes]
         latents, histories = self.acoustic(samples[None, :, None], histories)
         return self.acoustic_connector((latents[0] + self.bias) * self.scale), histories
 
