@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from workerpool.model.config import CodecConfig
-from workerpool.model.layers import Norm
+from workerpool.model.layers import Norm, gelu
 from workerpool.model.weights import Weights
 
 KERNEL = 7
@@ -66,7 +66,7 @@ class Block(nn.Module):
         x = x + self.bias
         for tap in range(KERNEL):
             x = torch.addcmul(x, window[:, tap : tap + time], self.taps[tap])
-        y = self.down(functional.gelu(self.up(self.ffn_norm(x))))
+        y = self.down(gelu(self.up(self.ffn_norm(x))))
         return torch.addcmul(x, y, self.ffn_gamma), window[:, time:].clone()
 
 

@@ -11,6 +11,16 @@ def rms_norm(x: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
 
+def gelu(x: Tensor) -> Tensor:
+    """Compiled, it is Abramowitz and Stegun's 26.2.19, which is as close as float32 and needs no exponential."""
+    if not torch.compiler.is_compiling():
+        return functional.gelu(x)
+    size, base = x.abs(), torch.zeros_like(x)
+    for coefficient in (5.383e-6, 4.88906e-5, 3.80036e-5, 3.2776263e-3, 2.11410061e-2, 4.9867347e-2):
+        base = (base + coefficient) * size
+    return x.relu() - 0.5 * size / (1 + base).square().square().square().square()
+
+
 class Norm(nn.Module):
     def __init__(self, weights: Weights, name: str, width: int, eps: float) -> None:
         super().__init__()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-ROWS_AT_A_TIME = 128  # Few enough that their float32 form stays in the processor's cache.
+from workerpool.model.panels import ROWS_AT_A_TIME
 
 
 class Linear(nn.Module):

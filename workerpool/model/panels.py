@@ -23,6 +23,7 @@ SOURCE = Path(__file__).with_suffix(".cpp")
 FLAGS = ("-O3", "-std=c++17", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
 WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.int16, torch.int8)
 GROUP, LENGTH = 256, 32767  # As in panels.cpp.
+ROWS_AT_A_TIME = 128  # Of weights to convert: few enough that their float32 form stays in the processor's cache.
 # Named, not -march=native, so that machines with different processors can share a cache folder.
 _TARGETS = {"AVX512": ("-mavx512bw", "-mfma"), "AVX2": ("-mavx2", "-mfma")}
 
@@ -66,8 +67,9 @@ def fixed_point_pays() -> bool:
 
 def int16_scale(weight: Tensor) -> Tensor:
     """One step size for each output, such that none of its groups of weights is longer than LENGTH steps."""
-    lengths = [torch.linalg.vector_norm(group, dim=1, dtype=torch.float32) for group in weight.split(GROUP, 1)]
-    return torch.stack(lengths).amax(0).clamp(min=1e-30) / LENGTH
+    padding = (0, -weight.shape[1] % GROUP)
+    groups = (functional.pad(rows.float(), padding).unflatten(1, (-1, GROUP)) for rows in weight.split(ROWS_AT_A_TIME))
+    return torch.cat([each.norm(dim=2).amax(1) for each in groups]).clamp(min=1e-30) / LENGTH
 
 
 def layout() -> str:
