@@ -1,7 +1,7 @@
 """Set up a private environment in .venv, then serve or test. It needs only Python 3.11.
 
 python3 run.py [FLAGS]      run `workerpool FLAGS`; with none, serve
-python3 run.py test [ARGS]  run the tests, with these arguments for pytest
+python3 run.py test [ARGS]  run the tests in parallel, or else with these arguments for pytest
 python3 run.py install      set up for development: every extra, the tests and the linters
 """
 
@@ -15,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = str(ENVIRONMENT / "bin" / "python")
+IN_PARALLEL = ["-n", "logical", "--maxprocesses", "4", "--dist", "loadfile"]
 NOT_FETCHED = 3
 FETCH = f"""
 from workerpool.errors import SetupError
@@ -67,7 +68,7 @@ def main(arguments: list[str]) -> None:
         install(".[otel,piper,ray]", "--group", "test", "--group", "lint")
         if arguments[0] == "test":
             os.chdir(ROOT)
-            os.execv(PYTHON, [PYTHON, "-m", "pytest", *arguments[1:]])
+            os.execv(PYTHON, [PYTHON, "-m", "pytest", *(arguments[1:] or IN_PARALLEL)])
     else:
         install(".")
         os.execv(PYTHON, [PYTHON, "-m", "workerpool", *with_a_model(arguments)])

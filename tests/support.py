@@ -59,13 +59,13 @@ class Reply:
 class Daemon:
     """`workerpool FLAGS` on a free port; by default eager, on the readback checkpoint."""
 
-    def __init__(self, *flags, model=READBACK, compiled=False, wait=True, env=None):
+    def __init__(self, *flags, model=READBACK, compiled=False, wait=True, env=None, program=None):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._wait = wait
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         flags = ("--model", model, "--port", self.port, *(() if compiled else ("--no_compile",)), *flags)
-        command = [sys.executable, "-m", "workerpool", *map(str, flags)]
+        command = [*(program or [sys.executable, "-m", "workerpool"]), *map(str, flags)]
         self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, env=os.environ | (env or {}))
 
     def __enter__(self):

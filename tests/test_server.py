@@ -162,6 +162,7 @@ def test_bad_input_raises_at_once(server, text, options, hint):
         ({"memory_per_worker": "9" * 400 + "GiB"}, "memory_per_worker"),
         ({"model_path": "caf\udce9"}, "UTF-8"),
         ({"num_workers": 2, "workers": 1}, "use num_workers"),
+        ({"port": 1}, "Unknown option 'port'; the options are .*max_queue"),
         ({"model": "piper"}, "use model_path"),
     ],
 )

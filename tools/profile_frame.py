@@ -46,9 +46,9 @@ def limits(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     x, weight = (torch.randn(rows, 1536, device=device).to(dtype) for rows in (768, 4096))
     products = [lambda: x @ weight.T]
     if device.type == "cpu" and panels.available():
-        products.append(
-            functools.partial(PanelLinear(panels.pack(weight.bfloat16()), None, torch.zeros(4096)), x.float())
-        )
+        for stored in torch.bfloat16, torch.int16:
+            product = PanelLinear(panels.pack(weight.to(stored)), None, torch.zeros(4096))
+            products.append(functools.partial(product, x.float()))
     quickest = min(seconds(product) for product in products for _ in range(8))
     return memory.nbytes / min(seconds(memory.sum) for _ in range(8)), 2 * len(x) * weight.numel() / quickest
 

@@ -48,6 +48,8 @@ def convert_flags(values: dict[str, Any], struct: type[S]) -> S:
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$.")
         name = re.split(r"\W", path)[0]
+        if unknown := re.match(r"Object contains unknown field `(.*)`", problem):
+            problem = f"Unknown option {unknown[1]!r}; the options are {', '.join(struct.__struct_fields__)}"
         raise (_bad(name, problem) if name else SetupError(problem)) from None
     except UnicodeEncodeError:
         raise SetupError("A flag's value is not valid UTF-8") from None
@@ -65,7 +67,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ddpm_steps: Annotated[Steps, doc("Default diffusion steps a frame.")] = 10
     cfg_scale: Annotated[CfgScale, doc("Default guidance scale.")] = 1.3
     no_compile: Annotated[bool, doc("Run eagerly.")] = False
-    device: Annotated[str, doc("`auto`, `cpu`, `mps`, `cuda:1`, or a comma-separated list.")] = "auto"
+    device: Annotated[str, doc("`cpu`, `mps`, `cuda:1`, a list of those, or `auto` for the first GPU if any.")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         doc("Of the products: `float32`, `bfloat16`, `float16`, or `auto` for the checkpoint's where that is safe."),

@@ -166,7 +166,7 @@ def setting(line):
         (BOX, setting('api_key = "sesame"'), "settings: every user can read"),
         (BOX, setting("workers = 2"), "settings: workers follows from"),
         (BOX, setting("batch_per_worker = 0"), "settings: batch_per_worker: Expected `int` >= 1"),
-        (BOX, setting("colour = 1"), "settings: Object contains unknown field `colour`"),
+        (BOX, setting("colour = 1"), "settings: Unknown option 'colour'"),
         (BOX, setting('voices = "voices"'), "settings: voices is read on other hosts"),
         (BOX, setting(r'model = "a\nb"'), "without control characters"),
         (BOX, {"[settings]": "[settings"}, "it is not TOML"),

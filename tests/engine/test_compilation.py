@@ -59,4 +59,4 @@ def test_a_disabled_compiler_is_not_reported_as_compiled(caplog):
 
 def test_nan_is_a_mismatch():
     with pytest.raises(compilation.Mismatch):
-        compilation.check_close("It", torch.tensor([torch.nan]), torch.ones(1), torch.float32)
+        compilation.check_close("It", torch.tensor([torch.nan]), torch.ones(1), exact=False)

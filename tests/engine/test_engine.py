@@ -110,7 +110,7 @@ def test_max_seconds_is_a_whole_number_of_frames(rig, seconds, frames):
 
 
 def test_a_request_ends_at_the_longest_allowed_with_its_pauses_counted(rig, monkeypatch):
-    monkeypatch.setattr("workerpool.engine.vibevoice.MAX_SECONDS", 2)
+    monkeypatch.setattr("workerpool.messages.MAX_SECONDS", 2)
     assert said(pcm := rig.say("Go. [pause 1s] And so on for ever.", voice="a")) == "Go. An"
     assert (len(pcm) // 2, rig.endings[0].ending) == (24_000 + 7 * 3200, "guard")
 
@@ -178,7 +178,9 @@ def test_workers_of_one_host_map_the_same_converted_weights(tmp_path, monkeypatc
     assert rig.engine.stepper.model.language.outputs[0].mlp.gate_up.packed.untyped_storage().resizable() is False
 
 
-def test_lower_precisions_stay_near_float32_one_step_from_the_same_inputs(tmp_path):
+def test_lower_precisions_stay_near_float32_one_step_from_the_same_inputs(tmp_path, monkeypatch):
+    monkeypatch.setattr("workerpool.engine.budget.cache_folder", lambda: tmp_path / "cache")
+
     def first_frames(**settings):
         rig = Rig(model, parity.VOICES, **settings)
         return [rig.say(**parity.options(case), max_seconds=0.14) for case in parity.CASES]
@@ -189,6 +191,8 @@ def test_lower_precisions_stay_near_float32_one_step_from_the_same_inputs(tmp_pa
         narrow = first_frames()
     for frames in (narrow, int8):
         assert 25 < min(map(snr, exact, frames)) < 70
+    # Workers that share a host use the panel kernel on any processor.
+    assert min(map(snr, exact, first_frames(sharers=2))) > min(map(snr, exact, narrow)) + 10
 
 
 def test_a_bfloat16_checkpoint_embeds_the_rounded_timestep(tmp_path):

@@ -8,11 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workerpool.engine.scheduler import Cost, Costs, Read, Scheduler, Task
+from workerpool.engine.costs import Cost, Costs
+from workerpool.engine.scheduler import Read, Scheduler
+from workerpool.engine.task import Task
 from workerpool.messages import FRAME_SECONDS
 
 FAST = (0.015, 0.006), (0.005, 0.001)  # Seconds for speaking and for reading: fixed, and for each.
 NEARLY_FULL = (0.046, 0.011), (0.017, 0.001)  # As measured on the benchmark's scaled-down model.
+GPU = (0.006, 0.0001), (0.012, 0.00002)  # Frames are graphs, and reads are not.
 SLOW = (0.130, 0.100), (0.070, 0.017)
 
 
@@ -25,8 +28,8 @@ class Machine:
         self.frames, self.wanted, self.arrived = defaultdict(list), {}, {}
         self._arrivals = []
 
-    def arrive(self, at, *, live, frames=40, unread=32, places=100):
-        task = Task(len(self.wanted), live, places, unread, served_at=at)
+    def arrive(self, at, *, live, frames=40, unread=32, places=100, speed=1):
+        task = Task(len(self.wanted), live, places, unread, served_at=at, speed=speed)
         self.wanted[task], self.arrived[task] = frames, at
         self._arrivals.append(task)
         return task
@@ -148,16 +151,45 @@ def test_a_live_stream_does_not_wait_for_books_that_fill_the_memory():
 
 
 def test_where_any_read_costs_more_than_a_frame_prompts_are_still_read_in_large_pieces():
-    machine = Machine(((0.006, 0.0001), (0.012, 0.00002)))  # A GPU: frames are graphs, and reads are not.
+    machine = Machine(GPU)
     machine.arrive(0, live=True, frames=3000)
     script = machine.arrive(1, live=False, unread=8000, frames=1)
     machine.run()
     assert machine.first_audio(script) < 2
 
 
+def test_on_a_slow_machine_a_sentence_is_not_kept_waiting_for_a_long_script():
+    machine = Machine(SLOW)
+    for _ in range(30):
+        machine.arrive(0, live=False, frames=300)
+    machine.arrive(30, live=False, unread=8000, frames=1)
+    stream = machine.arrive(40, live=True, frames=1)
+    machine.run()
+    assert machine.first_audio(stream) < 6 * machine.costs.speaking.seconds(32)
+
+
+def test_where_somebody_has_always_just_begun_files_and_new_voices_still_get_the_time_that_is_left():
+    machine = Machine(GPU, batch=256)
+    streams = [machine.arrive(index / 20, live=True) for index in range(400)]
+    new_voice = machine.arrive(5, live=True, unread=800)
+    book = machine.arrive(5, live=False, unread=2000, frames=100)
+    machine.run()
+    assert sum(map(machine.stalls, streams)) == 0
+    assert machine.first_audio(new_voice) < 1
+    assert machine.frames[book][-1] < 15
+
+
+def test_a_listener_who_plays_faster_than_any_frame_is_made_holds_nobody_up():
+    machine = Machine(NEARLY_FULL)
+    machine.arrive(0, live=True, frames=1000, speed=4)
+    stream = machine.arrive(5, live=True, unread=128)
+    machine.run()
+    assert machine.first_audio(stream) < 0.5
+
+
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(
-    st.sampled_from([FAST, SLOW]),
+    st.sampled_from([FAST, NEARLY_FULL, GPU, SLOW, ((0.1, 0.01), (3, 0.1))]),
     st.integers(1, 6),
     st.lists(st.tuples(st.floats(0, 5), st.booleans(), st.integers(1, 20), st.integers(0, 400), st.integers(1, 875))),
 )

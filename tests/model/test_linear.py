@@ -1,5 +1,8 @@
 """Each form of the matrix product against float64."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -19,23 +22,29 @@ def error(got, wanted):
     return ((got - wanted).norm() / wanted.norm()).item()
 
 
-@pytest.fixture(params=[4, 8, 16], scope="module")
-def lanes(request):
-    """The kernel as it is laid out for NEON, AVX2 and AVX-512, whatever this processor has."""
-    library = panels.build(f"-DLANES={request.param}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(panels, "_library", lambda: library)
+# As built for this processor, and in portable code as laid out for NEON, AVX2 and AVX-512.
+every_layout = pytest.mark.parametrize("lanes", [None, 4, 8, 16])
+
+
+@contextlib.contextmanager
+def kernel(lanes):
+    library = panels.build(f"-DLANES={lanes}") if lanes else panels._library()
+    with mock.patch.object(panels, "_library", lambda: library):
         yield
 
 
+@every_layout
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(st.integers(1, 210), st.integers(1, 70), st.integers(1, 600), st.sampled_from(panels.WEIGHT_TYPES))
 def test_the_panel_kernel_is_right_for_any_shape_and_type(lanes, rows, outputs, inputs, dtype):
     inputs += 0 if dtype.is_floating_point else inputs % 2
     x, weight = draw(rows, inputs), (20 * draw(outputs, inputs, 1)[..., 0]).to(dtype)
     scale, bias = draw(outputs), draw(outputs, 2)[:, 0]
-    got = PanelLinear(panels.pack(weight), scale, bias)(x)
-    assert error(got, x.double() @ weight.double().T * scale + bias) < (1e-5 if dtype.is_floating_point else 3e-4)
+    with kernel(lanes):
+        got = PanelLinear(panels.pack(weight), scale, bias)(x)
+    wanted = x.double() @ weight.double().T * scale + bias
+    greatest = x.norm(dim=1, keepdim=True) * weight.float().norm(dim=1) * scale.abs() + bias.abs()
+    assert ((got - wanted).abs() / greatest).max() < (1e-6 if dtype.is_floating_point else 5e-5)
 
 
 def in_fixed_point(weight):
@@ -43,11 +52,13 @@ def in_fixed_point(weight):
     return PanelLinear(panels.pack(to_integers(weight, scale, torch.int16)), scale, torch.zeros(len(weight)))
 
 
+@every_layout
 @pytest.mark.parametrize("size", [1e-10, 1, 1e10])
 def test_fixed_point_cannot_overflow(lanes, size):
     """Its sums are greatest where an input is parallel to a column."""
     rows = size * torch.cat([torch.ones(1, 1000), -torch.ones(1, 1000), torch.eye(2, 1000), draw(4, 1000)])
-    assert error(in_fixed_point(rows)(rows).double(), rows.double() @ rows.double().T) < 1e-3
+    with kernel(lanes):
+        assert error(in_fixed_point(rows)(rows).double(), rows.double() @ rows.double().T) < 1e-3
 
 
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])

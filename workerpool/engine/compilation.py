@@ -20,10 +20,8 @@ class Mismatch(Exception):
     """A fast path does not give its plain form's result."""
 
 
-def check_close(
-    name: str, fast: Tensor | Sequence[Tensor], plain: Tensor | Sequence[Tensor], dtype: torch.dtype
-) -> None:
-    tolerance = 1e-3 if dtype == torch.float32 else 5e-2
+def check_close(name: str, fast: Tensor | Sequence[Tensor], plain: Tensor | Sequence[Tensor], exact: bool) -> None:
+    tolerance = 1e-3 if exact else 5e-2
     for got, wanted in zip(*([x] if isinstance(x, Tensor) else x for x in (fast, plain)), strict=True):
         error, size = (got.float() - wanted.float()).norm(), wanted.float().norm()
         if not error <= tolerance * size:
@@ -33,8 +31,8 @@ def check_close(
 class Region:
     """Stands in for a module's `forward`. The first dimension of every argument is the batch."""
 
-    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
-        self.name, self.dtype, self.checking = type(module).__name__, dtype, True
+    def __init__(self, module: nn.Module, exact: bool) -> None:
+        self.name, self.exact, self.checking = type(module).__name__, exact, True
         self.eager = module.forward
         self.compiled = torch.compile(module.forward, fullgraph=True, dynamic=False)
 
@@ -44,7 +42,7 @@ class Region:
         for tensor in tensors:
             torch._dynamo.mark_dynamic(tensor, 0)
         result = self.compiled(*tensors)
-        check_close(self.name, result, self.eager(*tensors), self.dtype)
+        check_close(self.name, result, self.eager(*tensors), self.exact)
         return result
 
 
@@ -53,12 +51,13 @@ def compile_model(model: VibeVoice, warm_up: Callable[[], None]) -> bool:
     _configure()
     blocks = [layer for codec in (model.decoder, model.semantic) for layer in codec.layers if isinstance(layer, Block)]
     modules = [*model.language.inputs, *model.language.outputs, model.head.step, *blocks]
-    regions = [Region(module, model.language.dtype) for module in modules]
+    regions = [Region(module, model.is_exact) for module in modules]
     for module, region in zip(modules, regions, strict=True):
         vars(module)["forward"] = region
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     try:
-        warm_up()
+        if not torch._dynamo.config.disable:
+            warm_up()
         if torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs:
             raise Mismatch("the environment has switched torch.compile off")
     except torch.OutOfMemoryError:

@@ -79,15 +79,15 @@ def capture_step(step: Step, batch: int, trial_rows: Callable[[int], list[Row]],
 
 
 def _check(step: Step, pieces: Pieces, rows: Sequence[Row]) -> None:
-    model, dtype = step.model, step.model.language.dtype
+    model, exact = step.model, step.model.is_exact
     slots, starts, pasts, steps, cfg_scale, noise = step.upload(rows)
     spans = [span for row in rows for span in (row.positive, row.negative)]
     hidden, _ = step.language(slots, starts, pasts, attention.sliced(spans, model.device))
     if pieces.language:
-        check_close("The language graph", pieces.language(slots, starts, pasts)[0], hidden, dtype)
+        check_close("The language graph", pieces.language(slots, starts, pasts)[0], hidden, exact)
 
     latent = model.head(noise, hidden, cfg_scale, steps, 2, model.head.step)
-    check_close("The solver graph", model.head(noise, hidden, cfg_scale, steps, 2, pieces.solver), latent, dtype)
+    check_close("The solver graph", model.head(noise, hidden, cfg_scale, steps, 2, pieces.solver), latent, exact)
 
     no_frame = torch.full_like(slots, Control.END)  # So the codec's state stands still between the two runs.
-    check_close("The codec graph", pieces.codec(slots, latent, no_frame), step.codec(slots, latent, no_frame), dtype)
+    check_close("The codec graph", pieces.codec(slots, latent, no_frame), step.codec(slots, latent, no_frame), exact)

@@ -10,11 +10,12 @@ import torch
 from filelock import FileLock
 
 from workerpool.engine import budget, compilation, graphs
+from workerpool.engine.costs import Cost, Costs
 from workerpool.engine.generations import SPARE_FRAMES, Room
 from workerpool.engine.host import keep_freed_memory
 from workerpool.engine.loop import Report
 from workerpool.engine.prefixes import PrefixCache
-from workerpool.engine.scheduler import Cost, Costs, Scheduler
+from workerpool.engine.scheduler import Scheduler
 from workerpool.engine.step import Row, Step
 from workerpool.engine.vibevoice import VibeVoiceEngine
 from workerpool.errors import SetupError

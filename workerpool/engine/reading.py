@@ -22,7 +22,7 @@ def read(step: Step, speeches: list[Speech], tokens: int, frames: int) -> Piece:
     """One pass: a piece of a prefix, if the first still needs one, or else the text of all that have theirs."""
     unread = [(speech, speech.prefix) for speech in speeches if speech.prefix and speech.prefix.unread]
     if not unread or unread[0][0] is not speeches[0]:
-        return _read_text(step, [speech for speech in speeches if speech not in dict(unread)], tokens)
+        return _read_text(step, [each for each in speeches if not (each.prefix and each.prefix.unread)], tokens)
     # One that is under way is finished first, so that few hold memory outside the cache.
     speech, prefix = max(unread, key=lambda pair: pair[1].begun)
     if voice := prefix.unencoded:

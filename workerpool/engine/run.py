@@ -8,8 +8,8 @@ import torch
 
 from workerpool.engine.generations import Generation, control_cap
 from workerpool.engine.prefixes import Prefix
-from workerpool.engine.scheduler import Task
 from workerpool.engine.step import Row
+from workerpool.engine.task import Task
 from workerpool.messages import FRAME_SAMPLES, Job, Segment
 from workerpool.model.attention import Span
 from workerpool.model.tokenizer import Control

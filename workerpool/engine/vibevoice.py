@@ -11,8 +11,9 @@ from workerpool.engine import reading
 from workerpool.engine.generations import Generation, Room, generations
 from workerpool.engine.prefixes import PrefixCache
 from workerpool.engine.run import Run, Speech
-from workerpool.engine.scheduler import Read, Scheduler, Speak, Task
+from workerpool.engine.scheduler import Read, Scheduler, Speak
 from workerpool.engine.step import NOT_FINITE, Step
+from workerpool.engine.task import Task
 from workerpool.errors import InvalidRequest
 from workerpool.messages import (
     FRAME_SAMPLES,

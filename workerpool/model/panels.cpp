@@ -13,6 +13,10 @@
 #include <new>
 #include <utility>
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 #ifndef LANES
 #if defined(__AVX512BW__)
 #define LANES 16
@@ -106,6 +110,9 @@ static inline void add_products(Integers& sum, Pairs a, Pairs b) {
 #if (LANES == 16 && defined(__AVX512BW__)) || (LANES == 8 && defined(__AVX2__))
   Integers products;  // Given the intrinsic, GCC puts off the additions and runs out of registers.
   asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+#elif LANES == 4 && defined(__aarch64__)
+  const int16x8_t x = (int16x8_t)a, w = (int16x8_t)b;
+  sum += (Integers)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(w)), vmull_high_s16(x, w));
 #else
   const auto low = [](Pairs pairs) { return (Integers)((Words)pairs << 16) >> 16; };
   sum += low(a) * low(b) + ((Integers)a >> 16) * ((Integers)b >> 16);

@@ -21,6 +21,7 @@ class VibeVoice(nn.Module):
         super().__init__()
         self.config = config = weights.checkpoint.config
         self.device, hidden = weights.placement.device, config.language.hidden
+        self.is_exact = weights.placement.is_exact
         self.language = LanguageModel(weights, config.language, control_ids)
         self.head = DiffusionHead(weights, config)
         self.acoustic = codec.encoder(weights, "acoustic_tokenizer.encoder", config.acoustic)

@@ -33,6 +33,11 @@ class Placement:
         )
 
     @property
+    def is_exact(self) -> bool:
+        """Whether no product rounds its inputs to less than float32."""
+        return self.dtype == torch.float32 and not (self.fixed_point or self.int8)
+
+    @property
     def uses_panels(self) -> bool:
         return self.device.type == "cpu" and self.dtype in panels.WEIGHT_TYPES and panels.available()
 

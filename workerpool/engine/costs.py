@@ -1,0 +1,35 @@
+"""How long each kind of step takes on this machine."""
+
+import math
+from dataclasses import dataclass
+
+NEARLY_FREE = 1.2  # A step may always grow to this many times its least cost.
+
+
+@dataclass
+class Cost:
+    """Seconds that a step takes for its size: a line that is measured at start-up, and then follows the machine."""
+
+    fixed: float
+    each: float
+
+    def seconds(self, size: float) -> float:
+        return self.fixed + self.each * size if size else 0.0
+
+    def size(self, seconds: float) -> int:
+        """What fits in that time, or else in little more than the smallest step takes anyway."""
+        return math.floor((max(seconds, NEARLY_FREE * self.seconds(1)) - self.fixed) / self.each)
+
+    def observe(self, size: float, seconds: float) -> None:
+        """Each term takes the blame for an error in proportion to its part in the estimate."""
+        estimate = self.seconds(size)
+        error, share = min(max(seconds / estimate, 0.25), 4), self.fixed / estimate
+        self.fixed *= error ** (0.4 * share)
+        self.each *= error ** (0.4 * (1 - share))
+
+
+@dataclass(frozen=True)
+class Costs:
+    speaking: Cost  # For each row.
+    reading: Cost  # For each token near the start of a prompt.
+    encoding: Cost  # For each frame of a voice.
