@@ -82,7 +82,7 @@ def _check(step: Step, pieces: Pieces, rows: Sequence[Row]) -> None:
     model, exact = step.model, step.model.is_exact
     slots, starts, pasts, steps, cfg_scale, noise = step.upload(rows)
     spans = [span for row in rows for span in (row.positive, row.negative)]
-    hidden, _ = step.language(slots, starts, pasts, attention.sliced(spans, model.device))
+    hidden, _ = step.language(slots, starts, pasts, attention.sliced(spans))
     if pieces.language:
         check_close("The language graph", pieces.language(slots, starts, pasts)[0], hidden, exact)
 

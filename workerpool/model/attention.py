@@ -1,5 +1,6 @@
 """Attention, the one operation with two bodies. Both read only each row's own stretch of the KV."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -19,22 +20,22 @@ class Span(NamedTuple):
     rows: int = 1
 
 
-def sliced(spans: Sequence[Span], device: torch.device) -> Attention:
+def sliced(spans: Sequence[Span]) -> Attention:
     """One call of SDPA for each span: the CPU's body, prefill's, and the fallback anywhere."""
-    masks = [_causal_mask(span, device) if span.rows > 1 else None for span in spans]
+    causal_mask = functools.cache(_causal_mask)  # Every layer takes the same.
 
     def attend(queries: Tensor, kv: Tensor) -> Tensor:
         keys, values = kv.transpose(1, 2)[:, None]  # [1, kv_heads, places, size]
-        grouped = queries.unflatten(1, (kv.shape[2], -1))  # [rows, kv_heads, group, size]
+        group = queries.shape[1] // kv.shape[2]
+        # The heads that share a key pose as further rows, so that it is read once: [1, kv_heads, rows * group, size].
+        folded = queries.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)[None]
         outputs = []
-        for span, mask, q in zip(spans, masks, grouped.split([span.rows for span in spans]), strict=True):
+        for span, q in zip(spans, folded.split([span.rows * group for span in spans], 2), strict=True):
             k, v = (part.narrow(2, span.start, span.past + span.rows) for part in (keys, values))
-            if mask is None:  # A group's heads pose as a sequence, so their KV is read once.
-                outputs.append(scaled_dot_product_attention(q, k, v))
-            else:
-                k, v = (part.transpose(0, 1).expand(-1, q.shape[2], -1, -1) for part in (k, v))
-                outputs.append(scaled_dot_product_attention(q.permute(1, 2, 0, 3), k, v, mask).permute(2, 0, 1, 3))
-        return torch.cat(outputs).flatten(1, 2).contiguous()
+            mask = causal_mask(span, group, q.dtype, q.device) if span.rows > 1 else None
+            outputs.append(scaled_dot_product_attention(q, k, v, mask))
+        attended: Tensor = torch.cat(outputs, 2)[0].unflatten(1, (-1, group))
+        return attended.transpose(0, 1).flatten(1, 2).contiguous()
 
     return attend
 
@@ -55,5 +56,6 @@ def fused(starts: Tensor, lengths: Tensor, longest: int) -> Attention:
     return attend
 
 
-def _causal_mask(span: Span, device: torch.device) -> Tensor:
-    return torch.ones(span.rows, span.past + span.rows, dtype=torch.bool, device=device).tril_(span.past)
+def _causal_mask(span: Span, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    hidden = torch.full((span.rows, span.past + span.rows), -torch.inf, dtype=dtype, device=device)
+    return hidden.triu_(span.past + 1).repeat_interleave(group, 0)

@@ -83,7 +83,7 @@ class LanguageModel(nn.Module):
     def prefill(self, x: Tensor, spans: Sequence[Span], kv: Tensor) -> None:
         positions = [span.past + row for span in spans for row in range(span.rows)]
         places = [span.start + span.past + row for span in spans for row in range(span.rows)]
-        self(x, *torch.tensor([positions, places], device=self.device), kv, sliced(spans, self.device))
+        self(x, *torch.tensor([positions, places], device=self.device), kv, sliced(spans))
 
     def control_logits(self, hidden: Tensor) -> Tensor:
         return (hidden[:, None] * self.control_head).sum(-1)  # Not a matmul, which a GPU may round to TF32.
