@@ -46,7 +46,7 @@ def stage():
         ("/nowhere", b"", {}, 404, "route"),
         ("/health", b"", {}, 405, "GET"),
     ],
-    ids=lambda value: str(value)[:24],
+    ids=lambda value: "bytes" if isinstance(value, bytes) else str(value)[:24],
 )
 def test_each_mistake_has_its_status_and_a_hint(stage, path, body, headers, status, hint):
     assert hint in problem(stage.call(path, body, headers), status)["message"]
