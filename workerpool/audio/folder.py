@@ -1,6 +1,7 @@
 """A folder of voices on disk, in the format that docs/voices.md fixes."""
 
 import io
+import logging
 import os
 import uuid
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from filelock import FileLock
 from workerpool.audio.samples import Samples
 from workerpool.errors import InvalidRequest, SetupError
 from workerpool.messages import SAMPLE_RATE
+
+log = logging.getLogger("workerpool")
 
 # Where files share a name, the earliest extension wins. So writing NAME.wav replaces a voice in one step.
 EXTENSIONS = (
@@ -58,14 +61,14 @@ class VoiceFolder:
                 for file in [*reversed(files), self._consent_file(name)]:
                     file.unlink(missing_ok=True)
 
-    def check(self) -> None:
+    def warn_if_unreadable(self) -> None:
         """A folder that is not there yet is empty, but one that cannot be read would only seem so."""
         try:
             os.scandir(self.path).close()
         except FileNotFoundError:
             pass
         except OSError as error:
-            raise SetupError(f"Cannot read the folder {str(self.path)!r}: {error.strerror}. Set --voices.") from None
+            log.warning("Only the bundled voices are there: cannot read %r (%s)", str(self.path), error.strerror)
 
     def _samples(self, prefix: str = "") -> Iterator[tuple[str, Path]]:
         try:

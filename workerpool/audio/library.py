@@ -29,7 +29,7 @@ class VoiceLibrary:
 
     def __init__(self, folder: Path, default: str | None = None) -> None:
         self._folder = VoiceFolder(folder.absolute())
-        self._folder.check()
+        self._folder.warn_if_unreadable()
         self._cache = VoiceCache()
         self._pinned: dict[str, Voice] = {}  # A default voice from a file outside the folder.
         try:
