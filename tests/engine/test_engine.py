@@ -1,4 +1,5 @@
 import hashlib
+import itertools
 
 import msgspec
 import numpy as np
@@ -9,6 +10,8 @@ from tests import parity
 from tests.engine.rig import Rig, bfloat16_products
 from tests.fixtures.readback.reader import text_of
 from tests.support import READBACK
+from workerpool.engine import reading
+from workerpool.engine.costs import Cost, Costs
 from workerpool.engine.generations import voice_frames
 from workerpool.messages import Failed, Finished, Stats, Voice
 from workerpool.model.prompt import prefix_ids
@@ -131,12 +134,29 @@ def test_marks_that_do_not_match_the_turns_name_no_turn():
 
 
 def test_reading_in_small_pieces_and_a_cache_hit_change_the_audio_by_rounding_only(monkeypatch):
-    monkeypatch.setattr("workerpool.engine.scheduler.MOST_TOKENS", 3)
+    monkeypatch.setattr("workerpool.engine.reading.MOST_TOKENS", 3)
     rig, case = Rig(parity.CHECKPOINT, parity.VOICES), parity.CASES[5]
     miss, hit = rig.say(**parity.options(case)), rig.say(**parity.options(case))
     assert min(parity.score(case, miss), parity.score(case, hit)) > 75
     stats = [event for event in rig.events if isinstance(event, Stats)]
     assert (sum(s.cache_misses for s in stats), sum(s.cache_hits for s in stats)) == (1, 1)
+
+
+@pytest.mark.parametrize("seconds", [(1,), (1, 1, 1, 100)])
+def test_reading_a_few_layers_at_a_time_changes_the_audio_by_rounding_only(monkeypatch, seconds):
+    """Also when a piece that is halfway is overtaken by a whole pass."""
+    rig, case = Rig(parity.CHECKPOINT, parity.VOICES), parity.CASES[5]
+    rig.say(**parity.options(case), max_seconds=0.14)
+    read, turns, halfway = reading.read, itertools.cycle(seconds), []
+
+    def in_little_time(step, speeches, *_):
+        served = read(step, speeches, next(turns), Costs(*(Cost(1, 0.05) for _ in range(3))))
+        halfway.append(speeches[0].half_read)
+        return served
+
+    monkeypatch.setattr(reading, "read", in_little_time)
+    assert parity.score(case, rig.say(**parity.options(case))) > 75
+    assert any(halfway)
 
 
 def test_the_prefix_cache_is_bounded_and_keyed_by_content(rig):

@@ -51,7 +51,7 @@ class Machine:
                 self._speak(plan.tasks)
 
     def _read(self, plan):
-        left = min(plan.tokens, sum(task.unread for task in plan.tasks))
+        left = min(self.costs.reading.size(plan.seconds), sum(task.unread for task in plan.tasks))
         self.now += self.costs.reading.seconds(left)
         for task in plan.tasks:
             if taken := min(left, task.unread):

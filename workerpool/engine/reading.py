@@ -1,55 +1,97 @@
 """Gets prompts into the KV: a piece at a time, or whole from a prefill worker."""
 
-from typing import NamedTuple
+import contextlib
+import time
+from collections.abc import Callable, Iterator
 
 import safetensors.torch
 import torch
 
-from workerpool.engine.run import Speech
+from workerpool.engine.costs import Cost, Costs
+from workerpool.engine.run import HalfRead, Speech
 from workerpool.engine.step import Step
 from workerpool.model.attention import Span
 
-
-class Piece(NamedTuple):
-    """What one pass took in: frames of a voice, or tokens, of which late ones count for more."""
-
-    speeches: list[Speech]
-    frames: int = 0
-    tokens: float = 0
+MOST_TOKENS = 1024  # Bounds a pass's activations.
+WORTH_A_PASS = 10  # Times its fixed cost, which is that of reading the weights.
 
 
-def read(step: Step, speeches: list[Speech], tokens: int, frames: int) -> Piece:
-    """One pass: a piece of a prefix, if the first still needs one, or else the text of all that have theirs."""
+def read(step: Step, speeches: list[Speech], seconds: float, costs: Costs) -> list[Speech]:
+    """Work for about so long, on the first one's prefix if it needs one, and else on text. Returns who was served."""
+    first, tokens = speeches[0], min(MOST_TOKENS, costs.reading.size(seconds))
+    if first.prefix and first.prefix.unread:
+        return [_read_prefix(step, speeches, tokens, costs.encoding.size(seconds), costs)]
+    config = step.model.language.config
+    # Where time is short, many tokens go through a few layers, and not a few through all, which would waste most of it.
+    slowly = min(seconds * config.layers / 2, WORTH_A_PASS * costs.reading.fixed)
+    many = min(MOST_TOKENS, costs.reading.size(slowly))
+    if many > tokens and first.unread * config.token_cost(first.positive) > tokens:
+        _read_some_layers(step, first, many, seconds, costs.reading)
+        return [first]
+    return _read_text(step, [each for each in speeches if not (each.prefix and each.prefix.unread)], tokens, costs)
+
+
+def _read_prefix(step: Step, speeches: list[Speech], tokens: int, frames: int, costs: Costs) -> Speech:
     unread = [(speech, speech.prefix) for speech in speeches if speech.prefix and speech.prefix.unread]
-    if not unread or unread[0][0] is not speeches[0]:
-        return _read_text(step, [each for each in speeches if not (each.prefix and each.prefix.unread)], tokens)
     # One that is under way is finished first, so that few hold memory outside the cache.
     speech, prefix = max(unread, key=lambda pair: pair[1].begun)
-    if voice := prefix.unencoded:
-        return Piece([speech], frames=voice.read(frames))
-    done = prefix.read(tokens)
+    voice = prefix.unencoded
+    with _timed(step, costs.encoding if voice else costs.reading) as count:
+        count(voice.read(frames) if voice else prefix.read(tokens))
     if not prefix.unread:
         copy_in(step, speech, prefix.kv)
-    return Piece([speech], tokens=done)
+    return speech
 
 
-def _read_text(step: Step, speeches: list[Speech], tokens: int) -> Piece:
+def _read_text(step: Step, speeches: list[Speech], tokens: int, costs: Costs) -> list[Speech]:
+    """One pass, for as many of them as fit."""
     language, spent = step.model.language, 0.0
     ids: list[int] = []
     spans: dict[Speech, Span] = {}
     for speech in speeches:
-        weight = language.config.token_cost(speech.positive)
-        if (room := int((tokens - spent) / weight)) < 1 and ids:
+        if ids and spent + language.config.token_cost(speech.positive) > tokens:
             break
-        if speech.prefix:
-            copy_in(step, speech, speech.prefix.kv)
-        piece = speech.generation.text[speech.positive - len(speech.generation.prefix) :][: max(1, room)]
-        spans[speech] = Span(speech.start, speech.positive, len(piece))
-        ids, spent = ids + piece, spent + weight * len(piece)
-    language.prefill(language.embed(ids), list(spans.values()), step.kv)
+        piece, spans[speech] = _next_text(step, speech, tokens - spent)
+        ids, spent = ids + piece, spent + language.config.token_cost(speech.positive) * len(piece)
+    with _timed(step, costs.reading) as count:
+        language.prefill(language.embed(ids), list(spans.values()), step.kv)
+        count(spent)
     for speech, span in spans.items():
-        speech.positive += span.rows
-    return Piece(list(spans), tokens=spent)
+        speech.positive, speech.half_read = speech.positive + span.rows, None
+    return list(spans)
+
+
+def _read_some_layers(step: Step, speech: Speech, tokens: int, seconds: float, cost: Cost) -> None:
+    language, depth = step.model.language, step.model.config.language.layers
+    if speech.half_read is None:
+        ids, span = _next_text(step, speech, tokens)
+        speech.half_read = HalfRead(span, language.embed(ids), layer=0)
+    span, x, first = speech.half_read
+    size = span.rows * language.config.token_cost(span.past)
+    layers = range(first, min(depth, first + max(1, int(depth * seconds / cost.seconds(size)))))
+    with _timed(step, cost, share=len(layers) / depth) as count:
+        speech.half_read = HalfRead(span, language.prefill(x, [span], step.kv, layers), layers.stop)
+        count(size)
+    if layers.stop == depth:
+        speech.positive, speech.half_read = speech.positive + span.rows, None
+
+
+def _next_text(step: Step, speech: Speech, tokens: float) -> tuple[list[int], Span]:
+    """At least one token, and else what costs as much as so many at the start of a prompt."""
+    if speech.prefix:
+        copy_in(step, speech, speech.prefix.kv)
+    room = max(1, int(tokens / step.model.config.language.token_cost(speech.positive)))
+    ids = speech.generation.text[speech.positive - len(speech.generation.prefix) :][:room]
+    return ids, Span(speech.start, speech.positive, len(ids))
+
+
+@contextlib.contextmanager
+def _timed(step: Step, cost: Cost, share: float = 1.0) -> Iterator[Callable[[float], None]]:
+    """Teach `cost` how long this share of a pass takes, for the size that is counted inside."""
+    began, sizes = time.monotonic(), list[float]()
+    yield sizes.append
+    step.wait()
+    cost.observe(sum(sizes), (time.monotonic() - began) / share)
 
 
 def hand_over(step: Step, speech: Speech) -> bytes:

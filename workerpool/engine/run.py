@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -30,6 +31,14 @@ class Run:
     prefilled: bool = False
 
 
+class HalfRead(NamedTuple):
+    """A piece of a prompt, on its way through the layers."""
+
+    span: Span
+    x: torch.Tensor  # [rows, hidden], the input of
+    layer: int
+
+
 class Speech:
     """One generation of a run. Its places in the KV hold the positive branch, then the negative one."""
 
@@ -38,6 +47,7 @@ class Speech:
         # Until it is copied in, it has one of these: its voices' KV, or its whole prompt's from a prefill worker.
         self.prefix: Prefix | None = None
         self.handed: torch.Tensor | None = None
+        self.half_read: HalfRead | None = None
         self.positive = self.negative = 0  # The length of each branch.
         self.frames = 0
         self._frame_cap, self._controls = frame_cap, 0

@@ -9,21 +9,19 @@ from workerpool.engine.slack import LONGEST_STEP, LOW, SHARE, STARVED, STARVED_A
 from workerpool.engine.task import Task
 from workerpool.messages import FRAME_SECONDS
 
-MOST_TOKENS = 1024  # Bounds a read's activations.
 SHORT_PROMPT = 128  # Tokens: a sentence or a paragraph in a known voice.
 TYPICAL_PROMPT = 32
 LIVE_MEMORY = 60.0  # For this many seconds after a live stream, steps stay short for the next one.
 LIVE_PLACES_A_ROW = 4096
-INTAKE = 0.6  # Of a frame's time, what a long prompt or a new voice may add to it.
+INTAKE = 0.5  # Of a frame's time, what a long prompt or a new voice may add to it.
 
 
 @dataclass(frozen=True)
 class Read:
-    """Take in a piece of these prompts, in this order: up to so many tokens, or else frames of a voice."""
+    """Take in a piece of these prompts, in this order, that takes about so long."""
 
     tasks: list[Task]
-    tokens: int
-    frames: int
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -121,7 +119,7 @@ class Scheduler:
         waiting = any(now - task.served_at > STARVED or (task.live and task.in_hand(now) < LOW) for task in rows)
         if not tasks or (rows and self._just_read and (waiting or not tasks[0].hurried)):
             return None
-        return Read(tasks, min(MOST_TOKENS, self.costs.reading.size(seconds)), self.costs.encoding.size(seconds))
+        return Read(tasks, seconds)
 
     def _next_piece(self, unread: list[Task], rows: list[Task], slack: Slack, now: float) -> tuple[list[Task], float]:
         """Whose prompts to read, and for how long."""

@@ -82,8 +82,8 @@ class VibeVoiceEngine:
         # News of an admission leaves before the work on it begins.
         if not any(isinstance(event, Admitted) for event in self._events):
             match self.scheduler.plan(began):
-                case Read(tasks, tokens, frames):
-                    self._isolating(lambda speeches: self._read(speeches, tokens, frames), tasks)
+                case Read(tasks, seconds):
+                    self._isolating(lambda speeches: self._read(speeches, seconds), tasks)
                 case Speak(tasks):
                     self._isolating(self._speak, tasks)
                     rows = len(tasks)
@@ -139,14 +139,9 @@ class VibeVoiceEngine:
             run.admitted = True
             self._events.append(Admitted(run.job.id))
 
-    def _read(self, speeches: list[Speech], tokens: int, frames: int) -> None:
-        began = time.monotonic()
-        piece = reading.read(self.stepper, speeches, tokens, frames)
-        self.stepper.wait()
-        now, costs = time.monotonic(), self.scheduler.costs
-        (costs.encoding if piece.frames else costs.reading).observe(piece.frames or piece.tokens, now - began)
-        for speech in piece.speeches:
-            speech.run.task.served_at, speech.run.task.unread = now, speech.unread
+    def _read(self, speeches: list[Speech], seconds: float) -> None:
+        for speech in reading.read(self.stepper, speeches, seconds, self.scheduler.costs):
+            speech.run.task.served_at, speech.run.task.unread = time.monotonic(), speech.unread
             if not speech.unread:
                 self._prompt_is_read(speech)
 

@@ -71,19 +71,27 @@ class LanguageModel(nn.Module):
 
     def forward(self, x: Tensor, positions: Tensor, places: Tensor, kv: Tensor, attend: Attention) -> Tensor:
         """Write each row's key and value at its place in `kv`, and return its hidden state [rows, hidden]."""
-        angles = positions[:, None, None] * self.rates  # [rows, 1, size / 2]
-        cos, sin = angles.cos(), angles.sin()
-        for before, after, layer_kv in zip(self.inputs, self.outputs, kv, strict=True):
-            queries, new_kv = before(x, cos, sin)
-            layer_kv.index_copy_(1, places, new_kv)
-            x = after(x, attend(queries, layer_kv))
-        hidden: Tensor = self.norm(x)
+        hidden: Tensor = self.norm(self._through(range(self.config.layers), x, positions, places, kv, attend))
         return hidden
 
-    def prefill(self, x: Tensor, spans: Sequence[Span], kv: Tensor) -> None:
+    def prefill(self, x: Tensor, spans: Sequence[Span], kv: Tensor, layers: range | None = None) -> Tensor:
+        """Through all layers, or through some, giving the input of the next."""
         positions = [span.past + row for span in spans for row in range(span.rows)]
         places = [span.start + span.past + row for span in spans for row in range(span.rows)]
-        self(x, *torch.tensor([positions, places], device=self.device), kv, sliced(spans))
+        where = torch.tensor([positions, places], device=self.device)
+        return self._through(layers or range(self.config.layers), x, where[0], where[1], kv, sliced(spans))
+
+    def _through(
+        self, layers: range, x: Tensor, positions: Tensor, places: Tensor, kv: Tensor, attend: Attention
+    ) -> Tensor:
+        angles = positions[:, None, None] * self.rates  # [rows, 1, size / 2]
+        cos, sin = angles.cos(), angles.sin()
+        for layer, (before, after, layer_kv) in enumerate(zip(self.inputs, self.outputs, kv, strict=True)):
+            if layer in layers:
+                queries, new_kv = before(x, cos, sin)
+                layer_kv.index_copy_(1, places, new_kv)
+                x = after(x, attend(queries, layer_kv))
+        return x
 
     def control_logits(self, hidden: Tensor) -> Tensor:
         return (hidden[:, None] * self.control_head).sum(-1)  # Not a matmul, which a GPU may round to TF32.

@@ -69,7 +69,8 @@ def _fetch(
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
             # Older hubs give None, which would switch it off without a terminal, and the playground's progress too.
-            super().__init__(*args, **options | {"disable": bool(options.get("disable"))})
+            options["disable"] = bool(options.get("disable"))
+            super().__init__(*args, **options)
             if not self.disable and self.unit == "B":
                 byte_bars.append(self)
 
