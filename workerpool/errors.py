@@ -68,4 +68,4 @@ class SetupError(TTSError):
 
 def one_line(error: Exception) -> str:
     """A library's message, which may be empty or run to pages."""
-    return " ".join(str(error).split())[:500] or type(error).__name__
+    return " ".join(str(error).split()) or type(error).__name__

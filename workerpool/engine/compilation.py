@@ -63,7 +63,7 @@ def compile_model(model: VibeVoice, warm_up: Callable[[], None]) -> bool:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        log.warning("Running eagerly, as compilation failed (--no_compile skips it): %s", one_line(error))
+        log.warning("Running eagerly, as compilation failed (--no_compile skips it): %.300s", one_line(error))
         for module in modules:
             del vars(module)["forward"]
         return False

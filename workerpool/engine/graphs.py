@@ -71,7 +71,7 @@ def capture_step(step: Step, batch: int, trial_rows: Callable[[int], list[Row]],
                     _check(step, pieces, trial_rows(size))
         except Exception as error:
             part = "The language model" if pieces.language else "The whole step"
-            log.warning("%s runs without CUDA graphs: %s", part, one_line(error))
+            log.warning("%s runs without CUDA graphs: %.300s", part, one_line(error))
         else:
             step.captured = pieces
             return True
