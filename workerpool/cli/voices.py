@@ -11,7 +11,7 @@ import msgspec
 
 from workerpool.audio import MAX_SAMPLE_BYTES, VoiceLibrary
 from workerpool.audio.folder import check_entry
-from workerpool.cli.flags import add_flags, settings_from
+from workerpool.cli.flags import add_flags, settings_from, variable_of
 from workerpool.cli.remote import Remote
 from workerpool.errors import SetupError
 from workerpool.http.voices import Voices
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     adding = actions.add_parser("add", help="Add a voice, or replace the one of that name.", allow_abbrev=False)
     adding.add_argument("name")
     adding.add_argument("sample", type=Path, help="An audio file: about 10 seconds of one person.")
-    consent = os.environ.get("WORKERPOOL_CONSENT")
+    consent = os.environ.get(variable_of("consent"))
     adding.add_argument(
         "--consent", default=consent, required=not consent, metavar="STATEMENT", help="Who agreed to this use."
     )

@@ -99,8 +99,7 @@ def plan_memory(start: Start, placement: Placement, checkpoint: Checkpoint) -> B
 def _weight_bytes(checkpoint: Checkpoint, placement: Placement) -> int:
     language, saved = checkpoint.config.language, checkpoint.config.dtype
     table = language.vocabulary * language.hidden
-    attention = 2 * (language.heads + language.kv_heads) * language.head_size
-    quantised = language.layers * language.hidden * (attention + 3 * language.ffn) if placement.int8 else 0
+    quantised = language.layers * language.layer_weights if placement.int8 else 0
     others = checkpoint.parameters - table * (1 if language.tied else 2) - quantised
     return table * saved.itemsize + quantised + others * placement.stored_type(saved).itemsize
 

@@ -1,8 +1,6 @@
 """Gets prompts into the KV: a piece at a time, or whole from a prefill worker."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator
 
 import safetensors.torch
 import torch
@@ -35,9 +33,11 @@ def _read_prefix(step: Step, speeches: list[Speech], tokens: int, frames: int, c
     unread = [(speech, speech.prefix) for speech in speeches if speech.prefix and speech.prefix.unread]
     # One that is under way is finished first, so that few hold memory outside the cache.
     speech, prefix = max(unread, key=lambda pair: pair[1].begun)
-    voice = prefix.unencoded
-    with _timed(step, costs.encoding if voice else costs.reading) as count:
-        count(voice.read(frames) if voice else prefix.read(tokens))
+    began = time.monotonic()
+    if voice := prefix.unencoded:
+        costs.encoding.observe(voice.read(frames), _since(began, step))
+    else:
+        costs.reading.observe(prefix.read(tokens), _since(began, step))
     if not prefix.unread:
         copy_in(step, speech, prefix.kv)
     return speech
@@ -53,9 +53,9 @@ def _read_text(step: Step, speeches: list[Speech], tokens: int, costs: Costs) ->
             break
         piece, spans[speech] = _next_text(step, speech, tokens - spent)
         ids, spent = ids + piece, spent + language.config.token_cost(speech.positive) * len(piece)
-    with _timed(step, costs.reading) as count:
-        language.prefill(language.embed(ids), list(spans.values()), step.kv)
-        count(spent)
+    began = time.monotonic()
+    language.prefill(language.embed(ids), list(spans.values()), step.kv)
+    costs.reading.observe(spent, _since(began, step))
     for speech, span in spans.items():
         speech.positive, speech.half_read = speech.positive + span.rows, None
     return list(spans)
@@ -69,9 +69,9 @@ def _read_some_layers(step: Step, speech: Speech, tokens: int, seconds: float, c
     span, x, first = speech.half_read
     size = span.rows * language.config.token_cost(span.past)
     layers = range(first, min(depth, first + max(1, int(depth * seconds / cost.seconds(size)))))
-    with _timed(step, cost, share=len(layers) / depth) as count:
-        speech.half_read = HalfRead(span, language.prefill(x, [span], step.kv, layers), layers.stop)
-        count(size)
+    began = time.monotonic()
+    speech.half_read = HalfRead(span, language.prefill(x, [span], step.kv, layers), layers.stop)
+    cost.observe(size, _since(began, step) * depth / len(layers))
     if layers.stop == depth:
         speech.positive, speech.half_read = speech.positive + span.rows, None
 
@@ -85,13 +85,10 @@ def _next_text(step: Step, speech: Speech, tokens: float) -> tuple[list[int], Sp
     return ids, Span(speech.start, speech.positive, len(ids))
 
 
-@contextlib.contextmanager
-def _timed(step: Step, cost: Cost, share: float = 1.0) -> Iterator[Callable[[float], None]]:
-    """Teach `cost` how long this share of a pass takes, for the size that is counted inside."""
-    began, sizes = time.monotonic(), list[float]()
-    yield sizes.append
+def _since(began: float, step: Step) -> float:
+    """Seconds, until the device has finished."""
     step.wait()
-    cost.observe(sum(sizes), (time.monotonic() - began) / share)
+    return time.monotonic() - began
 
 
 def hand_over(step: Step, speech: Speech) -> bytes:

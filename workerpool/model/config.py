@@ -51,10 +51,14 @@ class LanguageConfig:
     eps: float
     tied: bool
 
+    @property
+    def layer_weights(self) -> int:
+        """In one layer's products."""
+        return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.ffn)
+
     def token_cost(self, position: int) -> float:
         """Of reading a token there, where the first costs 1. Attention multiplies at about half the products' rate."""
-        products = self.hidden * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.ffn)
-        return 1 + 2 * (2 * self.heads * self.head_size * position) / products
+        return 1 + 2 * (2 * self.heads * self.head_size * position) / self.layer_weights
 
     @classmethod
     def qwen2(cls, config: Json, *, tied: bool) -> Self:

@@ -86,11 +86,11 @@ class LanguageModel(nn.Module):
     ) -> Tensor:
         angles = positions[:, None, None] * self.rates  # [rows, 1, size / 2]
         cos, sin = angles.cos(), angles.sin()
-        for layer, (before, after, layer_kv) in enumerate(zip(self.inputs, self.outputs, kv, strict=True)):
-            if layer in layers:
-                queries, new_kv = before(x, cos, sin)
-                layer_kv.index_copy_(1, places, new_kv)
-                x = after(x, attend(queries, layer_kv))
+        for layer in layers:
+            queries, new_kv = self.inputs[layer](x, cos, sin)
+            layer_kv = kv[layer]
+            layer_kv.index_copy_(1, places, new_kv)
+            x = self.outputs[layer](x, attend(queries, layer_kv))
         return x
 
     def control_logits(self, hidden: Tensor) -> Tensor:
