@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.http.stage import Stage, ask
@@ -47,11 +48,20 @@ def test_the_manual_lists_every_metric(daemon):
     assert {name.removesuffix("_total") for name in re.findall(r"\| `(workerpool_\w+)", manual)} == served
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_ending_is_recorded_before_its_caller_can_learn_of_it(stream):
+    with Stage(prompted=False) as stage:
+        known_early = []
+        stage.pool.observers.append(lambda request: known_early.append(request.ended.is_set()))
+        assert stage.tts("Hi.", stream=stream).status == 200
+        assert known_early == [False]
+
+
 def test_an_observer_that_fails_costs_no_request():
     with Stage(prompted=False) as stage:
         stage.pool.observers.insert(0, lambda _: 1 / 0)
         assert [stage.tts("Hi.").status for _ in range(2)] == [200, 200]
-        until(lambda: scrape(stage)["requests_total:done"] == 2)
+        assert scrape(stage)["requests_total:done"] == 2
 
 
 def test_a_request_that_a_worker_holds_but_has_not_begun_is_queued():

@@ -153,8 +153,7 @@ class Dispatcher:
         self._finish(request, outcome, now)
 
     def _finish(self, request: Request, outcome: Finished | TTSError, now: float) -> None:
-        request.end(outcome, now)
-        self._on_end(request)
+        request.end(outcome, now, self._on_end)
 
     def _requeue(self, request: Request, now: float) -> None:
         request.state = State.QUEUED

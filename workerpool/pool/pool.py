@@ -197,13 +197,13 @@ class Pool:
         life = worker.life
 
         def on_events(events: list[Event]) -> None:
+            for event in events:
+                if isinstance(event, Stats):
+                    self.metrics.stepped(event)
             with self._changed:
                 if worker.life == life:
                     self._supervisor.hear(worker, events, time.monotonic())
                     self._changed.notify_all()
-            for event in events:
-                if isinstance(event, Stats):
-                    self.metrics.stepped(event)
 
         def on_exit(death: Died) -> None:
             with self._changed:

@@ -214,7 +214,8 @@ class Request:
         self.samples, self.times, self.paused_since = 0, Times(self.times.arrived), None
         return True
 
-    def end(self, outcome: Finished | TTSError, now: float) -> None:
+    def end(self, outcome: Finished | TTSError, now: float, record: Callable[["Request"], None]) -> None:
+        """`record` runs before the reader is told, so whoever has a reply finds it in the log and the metrics."""
         assert not self.ended.is_set(), "a request ends once"
         with self._lock:
             if isinstance(outcome, Finished):
@@ -225,6 +226,8 @@ class Request:
             else:
                 self.state, self.error = State.FAILED, outcome
             self.times.ended, self.paused_since = now, None
+        record(self)
+        with self._lock:
             self.ended.set()
             self._wake()
         self.job = msgspec.structs.replace(self.job, kv=None)
