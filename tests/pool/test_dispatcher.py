@@ -116,12 +116,12 @@ def test_a_slow_reader_is_kept_and_a_stalled_one_dropped():
     pool = Puppets(reader_timeout=10)
     stream, sent = pool.submit(stream=True), pool.workers[0].link
     pool.begin(stream, seconds=30)
-    for _ in range(15):
+    while stream.unread_seconds > 15:
         assert sent[-1] == Pause(stream.job.id, paused=True)
         pool.wait(9)
         stream.take()
     assert sent[-1] == Pause(stream.job.id, paused=False)
-    pool.say(pool.workers[0], Audio(stream.job.id, bytes(15 * SECOND)))
+    pool.say(pool.workers[0], Audio(stream.job.id, bytes(16 * SECOND)))
     pool.wait(11)
     assert (sent[-1], stream.unread_seconds) == (Cancel(stream.job.id), 0)
     with pytest.raises(Cancelled, match="nobody read it"):

@@ -4,7 +4,14 @@ import pytest
 
 from tests.pool.puppets import Puppets
 from workerpool import EngineError, TTSStream
-from workerpool.messages import Finished
+from workerpool.messages import FRAME_SAMPLES, SAMPLE_BYTES, Finished
+
+
+def test_a_reader_who_is_behind_gets_whole_frames():
+    pool = Puppets()
+    pool.begin(request := pool.submit(stream=True), seconds=2)
+    pool.finish(request)
+    assert [len(pcm) / SAMPLE_BYTES / FRAME_SAMPLES for pcm in request] == [7, 7, 1]
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])

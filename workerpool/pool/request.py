@@ -14,11 +14,12 @@ import msgspec
 
 from workerpool.audio import FileEncoder
 from workerpool.errors import Cancelled, RanAway, TTSError
-from workerpool.messages import SAMPLE_BYTES, SAMPLE_RATE, Finished, Job
+from workerpool.messages import FRAME_SAMPLES, SAMPLE_BYTES, SAMPLE_RATE, Finished, Job
 from workerpool.pool.doorbell import Doorbell
 from workerpool.pool.order import Order
 
 SECOND = SAMPLE_RATE * SAMPLE_BYTES
+TAKE_BYTES = SECOND - SECOND % (FRAME_SAMPLES * SAMPLE_BYTES)  # A reader who stops early has whole frames.
 SPOOL_BYTES = 60 * SECOND  # A longer whole reply waits on disk.
 
 
@@ -143,8 +144,8 @@ class Request:
     def take(self) -> bytes | None:
         """Up to a second of unread PCM, without waiting. None after the last of it."""
         with self._lock:
-            pcm = bytes(self._unread[:SECOND])
-            del self._unread[:SECOND]
+            pcm = bytes(self._unread[:TAKE_BYTES])
+            del self._unread[:TAKE_BYTES]
             self._heard |= bool(pcm)
             ended = self.ended.is_set()
         if pcm and self.paused_since is not None:
