@@ -1,7 +1,9 @@
 """Many callers at once on the readback checkpoint, whose audio spells what was said."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
+from tests.http.stage import ask
 from tests.support import TONES, heard, until
 
 
@@ -19,10 +21,10 @@ def test_48_requests_at_once_each_get_their_own_words_and_voice(daemon):
 def test_a_short_request_sent_during_a_long_one_finishes_first(daemon):
     text = " ".join(["A long chapter goes on and on."] * 12)
     until(lambda: daemon.health()["active"] == 0)
-    with ThreadPoolExecutor(1) as threads:
-        long = threads.submit(daemon.tts, text, voice="a")
+    with closing(ask(daemon, text=" ".join([text] * 20), voice="c")):  # Too long to end while the test is held up.
         until(lambda: daemon.health()["active"] == 1)
-        short = daemon.tts("Hi.", voice="b")
+        chapter = ask(daemon, text=text, voice="a")
+        assert heard(daemon.tts("Hi.", voice="b").body) == [("b", "Hi.")]
+        assert heard(chapter.getresponse().read()) == [("a", text)]
         assert daemon.health()["active"] == 1
-        assert heard(short.body) == [("b", "Hi.")]
-        assert heard(long.result().body) == [("a", text)]
+    until(lambda: daemon.health()["active"] == 0)

@@ -37,15 +37,21 @@ def send(daemon, count, stream=False):
     """Requests that the daemon has accepted, in this order, each with what it should say."""
     sent = []
     for number, voice in zip(range(count), "abcd" * count, strict=False):
-        held = unfinished(daemon)
+        before = accepted(daemon)
         sent.append((ask(daemon, text=f"Take {number}.", voice=voice, stream=stream), [(voice, f"Take {number}.")]))
-        until(lambda held=held: unfinished(daemon) > held)
+        until(lambda before=before: accepted(daemon) > before)
     return sent
 
 
-def unfinished(daemon):
+def started(daemon):
+    """With those that have finished, so that no poll can miss one."""
     health = daemon.health()
-    return health["queue_size"] + health["active"]
+    return health["active"] + health["total_processed"]
+
+
+def accepted(daemon):
+    health = daemon.health()
+    return health["queue_size"] + health["active"] + health["total_processed"]
 
 
 def assert_exact(sent):
@@ -72,6 +78,10 @@ def pool_of(tones, command=WORKER_COMMAND, **flags):
         pool.stop()
 
 
+def script(name):
+    return [sys.executable, str(Path(__file__).with_name(name))]
+
+
 def submit(pool, text, **options):
     return pool.submit(pool.prepare(Options.checked({"text": text, "voice": "a", **options})))[0]
 
@@ -96,11 +106,11 @@ def test_overload_is_refused_at_once_and_the_rest_is_exact(small):
 
 
 def test_a_killed_workers_requests_run_again_and_its_streams_are_aborted(small):
-    worker = worker_of(small)
+    worker, before = worker_of(small), started(small)
     stream = ask(small, text=LONG, stream=True).getresponse()
-    text = "This one is cut short, and starts again. " * 2 + "Done."
+    text = "This one is cut short, and starts again. " * 8 + "Done."
     begun = ask(small, text=text, voice="d")
-    until(lambda: small.health()["active"] == 2)
+    until(lambda: started(small) == before + 2)
     worker.suspend()
     sent = [(begun, [("d", text)]), *send(small, 2), *send(small, 1, stream=True)]
     worker.kill()
@@ -136,17 +146,17 @@ def test_a_frozen_worker_is_replaced_and_none_outlives_the_front(tones):
 
 def test_an_idle_worker_is_unloaded_and_the_next_request_brings_it_back(tones):
     with pool_of(tones, idle_unload=1, max_queue=0) as pool:
-        worker = psutil.Process(pool._workers[0].info.pid)
-        until(lambda: is_gone(worker))
+        until(lambda: not psutil.pid_exists(pool._workers[0].info.pid))
         assert (pool.status, pool.health().worker_states[0].state) == ("ok", "stopped")
         assert said(submit(pool, "Awake.")) == [("a", "Awake.")]
         assert pool.health().worker_states[0].restarts == 0
 
 
 def test_a_request_that_kills_two_workers_fails_alone(tones):
-    with pool_of(tones, [sys.executable, str(Path(__file__).with_name("fragile_worker.py"))]) as pool:
+    with pool_of(tones, script("fragile_worker.py")) as pool:
         before, poison, after = (submit(pool, text) for text in ("Before it.", "Boom.", "After it."))
         assert (said(before), said(after)) == ([("a", "Before it.")], [("a", "After it.")])
+        assert poison.ended.wait(300)
         assert isinstance(poison.error, EngineError)
         assert "Two workers died" in poison.error.message
         assert pool.health().worker_states[0].restarts == 2
@@ -163,12 +173,12 @@ def test_workers_that_cannot_start_give_their_cause(tones, command, cause):
 
 def test_a_stream_that_nobody_reads_holds_up_nobody_and_a_waiting_request_has_a_deadline(tones, caplog):
     caplog.set_level(logging.INFO, "workerpool")
-    with pool_of(tones, batch_per_worker=1, queue_timeout=4) as pool:
+    with pool_of(tones, script("paced_worker.py"), batch_per_worker=1, queue_timeout=4) as pool:
         unread = submit(pool, "Start." + "[pause 30s]" * 100 + "End.", stream=True, format="pcm")
         until(lambda: unread.paused_since)
         assert said(submit(pool, "Past it.")) == [("a", "Past it.")]
         assert unread.state is State.RUNNING
-        assert unread.unread_seconds < 1000  # Of 3,000: the pause takes a moment to reach the worker.
+        assert (held := unread.unread_seconds) < 1000  # Of 3,000: the pause takes a moment to reach the worker.
 
         hog, late = submit(pool, LONG), submit(pool, "Too late.")
         until(lambda: hog.state is State.RUNNING)
@@ -179,5 +189,6 @@ def test_a_stream_that_nobody_reads_holds_up_nobody_and_a_waiting_request_has_a_
         assert "within 4 s" in late.error.message
         hog.cancel()
 
+        assert unread.unread_seconds == held
         assert sum(map(len, unread)) == 2 * (100 * 30 * 24000 + len(" Start. End.") * 3200)
         assert "Too late" not in caplog.text
