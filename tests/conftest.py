@@ -1,9 +1,11 @@
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import soundfile
+from hypothesis.internal.conjecture import providers
 
 from tests.fixtures.readback.reader import voice_sample
 from tests.support import TONES, Daemon
@@ -21,6 +23,13 @@ def pytest_runtest_setup(item):
 def private_data_folder(tmp_path_factory):
     """No test sees or changes the user's own voice library."""
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def same_examples_in_every_process():
+    """Even when derandomized, Hypothesis draws constants from whichever of our modules have been imported."""
+    with mock.patch.object(providers, "_get_local_constants", providers.Constants):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,8 @@ from tests.engine.rig import Rig
 from tests.fixtures.readback.reader import Run, read
 from tests.support import READBACK, TONES
 from workerpool import Cancelled, EngineError, QueueFull, TTSError, Unavailable
+from workerpool.engine import reading, vibevoice
+from workerpool.engine.costs import Cost, Costs
 from workerpool.messages import Accepted, Cancel, Died, Job, Pause
 from workerpool.options import Options
 from workerpool.pool import Pool, State, dispatcher
@@ -33,7 +35,9 @@ picks = st.integers(0, 11)
 
 @cache
 def engine_for(voices, role, place):
-    return Rig(READBACK, voices, role, batch_per_worker=BATCH).engine
+    engine = Rig(READBACK, voices, role, batch_per_worker=BATCH).engine
+    engine.scheduler.costs = Costs(speaking=Cost(4e-3, 5e-4), reading=Cost(1e-3, 1e-5), encoding=Cost(2e-3, 5e-4))
+    return engine
 
 
 def assert_holds_nothing(engine):
@@ -222,7 +226,10 @@ class AnyOrder(RuleBasedStateMachine):
 @pytest.mark.parametrize("flags", [{"workers": 2}, {"workers": 1, "prefill_workers": 1}], ids=["direct", "prefill"])
 def test_each_request_ends_once_and_nothing_is_held_when_idle(tones, monkeypatch, flags):
     clock, seen = SimpleNamespace(now=1.0), set()
-    monkeypatch.setattr(pool_module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    # Nothing may depend on real time, or the outcomes that are seen would differ from run to run.
+    for module in pool_module, vibevoice, reading:
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(Cost, "observe", lambda *_: None)
     monkeypatch.setattr(pool_module, "EXIT_SECONDS", 0)
     monkeypatch.setattr(dispatcher, "PAUSE_AT", 0.2)
     monkeypatch.setattr(dispatcher, "RESUME_AT", 0.1)
