@@ -8,6 +8,8 @@ import queue
 import threading
 import uuid
 
+import msgspec
+
 from tests.support import Daemon, until
 from workerpool.http import HttpSettings, serving
 from workerpool.messages import FRAME_SAMPLES, Accepted, Admitted, Audio, Cancel, Died, Finished, Job, Prefilled, Ready
@@ -32,6 +34,7 @@ class Stage(Daemon):
         self._prompted, self._starts_warm = prompted, warm
         self._jobs, self._events = queue.Queue(), queue.Queue()
         self.commands = []
+        flags.setdefault("worker_timeout", 3600)  # This worker has no heartbeat.
         self.pool = Pool(Settings.checked(**flags), self._launch)
         self.leave = threading.Event()
 
@@ -71,6 +74,10 @@ class Stage(Daemon):
 
     def await_cancel(self, job):
         until(lambda: Cancel(job.id) in self.commands)
+
+    def set_client_timeout(self, seconds):
+        """For waits that begin from now on. A short one from the start would also catch a test that is held up."""
+        msgspec.structs.force_setattr(self._http, "client_timeout", seconds)
 
     def _launch(self, _, on_events, on_exit):
         def relay():

@@ -141,12 +141,14 @@ def test_a_stalled_reader_pauses_its_request_and_loses_nothing():
 def test_a_stalled_reader_is_dropped_and_holds_up_no_drain(stream):
     with Stage(reader_timeout=0.3, drain_timeout=1000) as stage:
         connection = ask(stage, text="Hi.", stream=stream)
-        stage.begin(job := stage.job(), frames=1500)
+        stage.begin(job := stage.job())
+        response = connection.getresponse() if stream else None  # Dropped before its headers, it gets a plain error.
+        stage.say(Audio(job.id, 1500 * FRAME))
         stage.await_cancel(job) if stream else stage.end(job)
         stage.leave.set()
         until(lambda: not stage.thread.is_alive())
         with pytest.raises((ConnectionResetError, http.client.IncompleteRead)):
-            reply_to(connection)
+            (response or connection.getresponse()).read()
 
 
 def test_a_drain_waits_for_a_slow_reader_of_a_finished_reply():
@@ -170,15 +172,18 @@ def test_work_that_outlasts_the_drain_gets_an_error():
         problem(reply_to(connection), 503)
 
 
-def test_connections_are_limited_and_idle_ones_closed():
+def test_connections_are_limited_and_idle_ones_closed(monkeypatch):
+    monkeypatch.setattr("workerpool.http.connection.SURPLUS_SECONDS", 60)
     with Stage(prompted=False, max_connections=1) as stage, socket.create_connection(("127.0.0.1", stage.port)):
         assert "connections" in problem(stage.tts("Hi."), 503)["message"]
         assert stage.call("/health").status == 200
-    with Stage(client_timeout=0.2) as stage:
-        for sent, answer in (b"", b""), (b"POST /tts HTTP/1.0\r\nContent-Length: 9\r\n\r\n{", b"HTTP/1.0 400"):
-            with socket.create_connection(("127.0.0.1", stage.port), timeout=60) as client:
-                client.sendall(sent)
-                assert client.recv(12) == answer
+    with Stage() as stage, socket.create_connection(("127.0.0.1", stage.port), timeout=60) as slow:
+        stage.health()  # Connections are accepted in order, so `slow` has the long idle limit by now.
+        stage.set_client_timeout(0.2)
+        slow.sendall(b"POST /tts HTTP/1.0\r\nContent-Length: 9\r\n\r\n{")
+        assert slow.recv(12) == b"HTTP/1.0 400"
+        with socket.create_connection(("127.0.0.1", stage.port), timeout=60) as idle:
+            assert idle.recv(12) == b""
 
 
 def test_the_traceparent_reaches_the_pool():

@@ -63,12 +63,13 @@ def test_a_repeated_voice_is_a_list(daemon):
 
 
 def test_a_whole_reply_has_its_true_length_and_its_figures(daemon):
-    reply = daemon.tts("Hello.", seed=7)
+    # More audio than the worker's pipe holds, so the front cannot hear of its start and its end at once.
+    reply = daemon.tts("Hello, for longer than a pipe.", seed=7)
     with wave.open(io.BytesIO(reply.body)) as file:
-        assert file.getparams()[:4] == (1, 2, 24000, 7 * 3200)
+        assert file.getparams()[:4] == (1, 2, 24000, 31 * 3200)
     headers = reply.headers
     assert (headers["Content-Type"], int(headers["Content-Length"])) == ("audio/wav", len(reply.body))
-    assert (headers["X-Seed"], headers["X-Audio-Duration"]) == ("7", "0.933")
+    assert (headers["X-Seed"], headers["X-Audio-Duration"]) == ("7", "4.133")
     assert 0 <= int(headers["X-Queue-Ms"]) + int(headers["X-Prefill-Ms"]) <= int(headers["X-TTFB-Ms"]) + 1
     assert float(headers["X-Gen-Time"]) > 0
     assert daemon.log.count(f"request={headers['X-Request-Id']} outcome=done") == 1

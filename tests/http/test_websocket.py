@@ -225,7 +225,7 @@ def test_a_drain_finishes_begun_text_and_closes_idle_sockets():
 
 
 def test_bad_messages():
-    with Stage(prompted=False, client_timeout=1) as stage:
+    with Stage(prompted=False) as stage:
         skipped = converse(stage, config(), "{", "[]", {"type": "x"}, text(5), text("Hi"), config(), DONE)
         assert (len(events(skipped, "error")), skipped[-1]["total_sentences"]) == (5, 1)
         for messages, param in [
@@ -233,8 +233,12 @@ def test_bad_messages():
             ([config(voice="nobody")], "voice"),
             ([config(response_format="x")], "response_format"),
             ([config(), text("a" * (2**20 + 1))], "text"),
-            ([config()], None),  # It falls silent.
         ]:
             [error] = converse(stage, *messages)
             assert error["error"]["param"] == param
         assert "WebSocket" in problem(stage.call("/v1/audio/speech/stream"), 400)["message"]
+        with Client(stage) as silent:
+            stage.set_client_timeout(0.2)
+            silent.send(config())
+            [error] = silent
+        assert (error["error"]["param"], "No message came" in error["message"]) == (None, True)

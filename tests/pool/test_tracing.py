@@ -31,6 +31,7 @@ def collected(monkeypatch):
             self.send_response(200)
             self.end_headers()
 
+    monkeypatch.setattr("workerpool.pool.tracing.FLUSH_SECONDS", 60)
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         monkeypatch.delenv(name)
     with http.server.HTTPServer(("127.0.0.1", 0), Collector) as server:
