@@ -60,7 +60,11 @@ class Daemon:
     """`workerpool FLAGS` on a free port; by default eager, on the readback checkpoint."""
 
     def __init__(self, *flags, model=READBACK, compiled=False, wait=True, env=None, program=None):
-        self.port = free_port()
+        # Bound but not listening: the kernel gives the port to nobody else, and the daemon can still bind it.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self.port = self._reservation.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self._wait = wait
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
@@ -80,6 +84,7 @@ class Daemon:
     def __exit__(self, *_):
         self.process.send_signal(signal.SIGKILL)
         self.process.wait()
+        self._reservation.close()
 
     @property
     def log(self) -> str:
