@@ -1,8 +1,13 @@
 """systemd's notify protocol: one datagram a message."""
 
-import contextlib
+import logging
 import os
 import socket
+
+log = logging.getLogger("workerpool")
+
+PATIENCE_SECONDS = 5
+SAID_ONCE = {"READY", "STOPPING"}  # No later message makes up for these, so they wait for room in systemd's queue.
 
 
 class Notifier:
@@ -19,6 +24,12 @@ class Notifier:
         if not self._address:
             return
         message = "\n".join(f"{name}={' '.join(str(value).splitlines())}" for name, value in fields.items())
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            sender.setblocking(False)
-            sender.sendto(message.encode(errors="replace"), self._address)
+        vital = not SAID_ONCE.isdisjoint(fields)
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                sender.settimeout(PATIENCE_SECONDS if vital else 0)
+                sender.connect(self._address)  # Unconnected, it always polls as writable, and the wait would spin.
+                sender.send(message.encode(errors="replace"))
+        except OSError as error:
+            if vital:
+                log.warning("systemd did not get %r (%s)", message, error)
