@@ -17,7 +17,8 @@ def test_notify_credentials_and_a_drain_under_load(tones, tmp_path):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(address := str(tmp_path / "notify"))
         systemd.settimeout(300)
-        env = {"NOTIFY_SOCKET": address, "WATCHDOG_USEC": "600000", "CREDENTIALS_DIRECTORY": str(tmp_path)}
+        # A ping every 5 s takes most of a minute to fill the socket's queue of ten.
+        env = {"NOTIFY_SOCKET": address, "WATCHDOG_USEC": "15000000", "CREDENTIALS_DIRECTORY": str(tmp_path)}
 
         def told_until(wanted):
             told = []
@@ -70,8 +71,9 @@ def test_a_second_signal_stops_at_once():
             connection.getresponse()
 
 
-def test_the_port_opens_while_the_model_loads_and_a_signal_then_exits_cleanly():
-    with Daemon(wait=False) as daemon:
+def test_the_port_opens_while_the_model_loads_and_a_signal_then_exits_cleanly(tmp_path):
+    os.mkfifo(tmp_path / "config.json")  # Nothing writes to it, so the load never ends.
+    with Daemon(model=tmp_path, wait=False) as daemon:
         until(lambda: "Listening" in daemon.log)
         assert daemon.health()["status"] == "loading"
         daemon.process.terminate()
