@@ -2,10 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests import parity
-from tests.support import Daemon
+from tests.support import Daemon, until
 
 LAYOUTS = {"original": lambda *same: same, "untied": parity.untied, "transformers": parity.transformers_layout}
 
@@ -23,8 +24,13 @@ def test_every_case_alone_and_in_a_mixed_batch(layout, mode, tmp_path):
             return parity.score(case, reply.body)
 
         assert daemon.health()["worker_states"][0]["mode"] == mode
+        worker = psutil.Process(daemon.health()["worker_states"][0]["pid"])
         with ThreadPoolExecutor(len(parity.CASES)) as threads:
-            assert min(threads.map(score, parity.CASES)) >= 60
+            worker.suspend()  # So that it finds all the cases waiting.
+            scores = threads.map(score, parity.CASES)
+            until(lambda: daemon.health()["queue_size"] == len(parity.CASES))
+            worker.resume()
+            assert min(scores) >= 60
         metrics = dict(
             line.split()
             for line in daemon.call("/metrics").body.decode().splitlines()
