@@ -11,10 +11,10 @@ import soundfile
 
 from tests.http.stage import FRAME, Stage
 from tests.playground.browser import chromium, overflows, visiting
-from tests.support import READBACK, free_port, heard
+from tests.support import READBACK, free_port, heard, until
 from workerpool.errors import SetupError
 from workerpool.loadtest import LoadSettings, run
-from workerpool.loadtest.client import poisson_arrivals
+from workerpool.loadtest.client import Record, poisson_arrivals
 from workerpool.messages import Audio, Job
 
 MARKUP = '"><img src=x onerror=alert(1)> [bold]'
@@ -24,6 +24,19 @@ def measure(server, folder, api_key=None, **flags) -> tuple[int, dict]:
     load = LoadSettings(url=server.url, json=str(folder / "out.json"), **flags)
     status = asyncio.run(run(load, server.url, api_key, None))
     return status, json.loads((folder / "out.json").read_text())
+
+
+@pytest.fixture
+def records(monkeypatch) -> list[Record]:
+    """The client's records, while it is still filling them in."""
+    made = []
+
+    def record(*args, **fields):
+        made.append(Record(*args, **fields))
+        return made[-1]
+
+    monkeypatch.setattr("workerpool.loadtest.client.Record", record)
+    return made
 
 
 def test_the_command_starts_a_server_and_keeps_everything_but_the_key(tmp_path):
@@ -73,12 +86,13 @@ def test_more_requests_than_a_client_pools_by_default_are_open_at_once(tmp_path)
     assert (status, results["rungs"][1]["completed"]) == (0, 120)
 
 
-def test_faults_fail_the_run_and_show_in_a_report_that_keeps_text_as_text(tmp_path, capsys):
+def test_faults_fail_the_run_and_show_in_a_report_that_keeps_text_as_text(records, tmp_path, capsys):
     with Stage() as stage:
 
         def worker():
-            for ending in "stop", "stop", "guard", "stop":
+            for begun, ending in enumerate(["stop", "stop", "guard", "stop"], 1):
                 stage.begin(job := stage.job())
+                until(lambda begun=begun: sum(bool(record.chunks) for record in records) == begun)
                 threading.Event().wait(0.6)  # Longer than a frame lasts.
                 stage.say(Audio(job.id, FRAME))
                 stage.end(job, ending)
