@@ -147,7 +147,7 @@ def test_progress_does_not_jump_between_the_hubs_two_counts(download):
 )
 def test_a_model_that_cannot_be_had_or_held_is_one_line_of_advice(hub, flags, offline, advice):
     env = os.environ | hub.env | ({"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"} if offline else {})
-    command = [sys.executable, "-m", "workerpool", "--port", str(free_port()), *flags]
+    command = [sys.executable, "-m", "workerpool", "--port", "0", *flags]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 2
     assert advice in result.stderr.splitlines()[-1]
