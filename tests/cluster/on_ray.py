@@ -163,7 +163,8 @@ def test_auto_takes_a_gpu_and_a_workers_own_reason_comes_back(cluster):
 
 def test_a_cluster_without_room_is_one_line(cluster):
     flags = ["--ray", cluster.address, "--device", "cuda", "--memory_per_worker", "0.25", "--ray_cpus", 99]
-    assert "no Ray node has 99 CPU and 0.25 GPU free" in refusal(*flags, "--worker_timeout", 12)
+    # A timeout under 30 s would also shorten the time allowed for joining Ray.
+    assert "no Ray node has 99 CPU and 0.25 GPU free" in refusal(*flags, "--worker_timeout", 30)
 
 
 def test_an_unreachable_cluster_is_one_line(cluster):

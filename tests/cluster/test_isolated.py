@@ -1,7 +1,12 @@
 import importlib.util
 import shutil
 
+import pytest
+
 from tests.cluster.loopback import PATH, need, run_isolated
+
+# Each runs a whole file, whose tests have the usual limit apiece.
+pytestmark = pytest.mark.timeout(3600)
 
 
 def test_a_ray_cluster(tmp_path):
