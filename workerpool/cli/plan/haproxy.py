@@ -34,12 +34,13 @@ backend fronts
     balance leastconn
     option httpchk GET /ready
     timeout check 5s
-    # A draining front answers 503 before the next check takes it out, so send those requests to another.
+    # A draining front answers 503 before the checks take it out, so send those requests to another.
     option http-buffer-request
     retry-on conn-failure empty-response 503
     retries 3
     option redispatch 1
-    default-server check inter 500ms fall 1 rise 2
+    # A check has only `inter` to connect, so one pause or lost packet can fail it. A second follows at once.
+    default-server check inter 500ms fastinter 100ms fall 2 rise 2
 """
 
 
