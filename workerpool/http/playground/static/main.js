@@ -12,7 +12,7 @@ import { Previews } from "./preview.js";
 import { Settings } from "./settings.js";
 import { watchServer } from "./strip.js";
 
-const showError = (message) => setText($("error"), message);
+let errorSource;
 const request = () => ({ text: $("text").value, voice: cast.voice, ...settings.options });
 
 const code = new CodeCard();
@@ -25,6 +25,11 @@ const cast = new Cast((voice, button) => {
   previews.toggle(voice, button);
 });
 new AddVoice({ isTaken: (name) => cast.voices.includes(name), onOpen: silence, onAdded: loadVoices });
+
+function showError(message, source) {
+  errorSource = source;
+  setText($("error"), message);
+}
 
 function refresh() {
   cast.follow($("text").value);
@@ -63,9 +68,9 @@ async function meetServer() {
   try {
     await loadVoices();
     setText($("model"), await api.model());
-    showError("");
+    if (errorSource === meetServer) showError(""); // A request may have failed meanwhile.
   } catch (error) {
-    showError(error.message);
+    showError(error.message, meetServer);
   }
 }
 
@@ -100,7 +105,10 @@ document.addEventListener("keydown", (event) => {
 
 $("text").value ||= EXAMPLES.Dialogue;
 refresh();
-askForKeyWhenNeeded(meetServer);
+askForKeyWhenNeeded(() => {
+  showError("");
+  meetServer();
+});
 watchServer((status) => {
   $("speak").disabled = $("another").disabled = status !== "ok";
   if (status === "ok" || status === "loading") meetServer();
