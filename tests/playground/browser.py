@@ -25,6 +25,13 @@ AudioBufferSourceNode.prototype.start = function (when) {
   start.call(this, when);
 };
 """
+_HOLD = """() => {
+  const { resume } = AudioContext.prototype;
+  AudioContext.prototype.resume = function () {
+    window.release = () => (AudioContext.prototype.resume = resume).call(this);
+    return this.suspend();
+  };
+}"""
 
 
 @contextlib.contextmanager
@@ -50,6 +57,14 @@ def visiting(browser, url, **options):
         page.goto(url)
         yield page
         assert not faults
+
+
+@contextlib.contextmanager
+def audio_clock_held(page):
+    """Playback that is asked for in the block stays at its first sample until the block ends."""
+    page.evaluate(_HOLD)
+    yield
+    page.evaluate("release()")
 
 
 def played(page) -> tuple[bytes, int]:

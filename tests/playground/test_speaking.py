@@ -1,18 +1,29 @@
 """The page against the real engine, whose audio spells out what was said and by whom."""
 
 import io
+import re
 import subprocess
 import sys
 
+import psutil
 import pytest
 import soundfile
 from playwright.sync_api import expect
 
 from tests.fixtures.readback.reader import voice_sample
-from tests.playground.browser import overflows, played, visiting
+from tests.playground.browser import audio_clock_held, overflows, played, visiting
 from tests.support import TONES, heard, until
 
 MARKUP = "<img src=x onerror=alert(1)>"
+_COUNT_RECORDED = """() => {
+  const { start } = MediaRecorder.prototype;
+  MediaRecorder.prototype.start = function () {
+    start.call(this);
+    const [track] = this.stream.getAudioTracks();
+    const before = track.stats.deliveredFramesDuration;
+    window.recordedMs = () => track.stats.deliveredFramesDuration - before;
+  };
+}"""
 
 
 @pytest.fixture
@@ -58,12 +69,17 @@ def test_names_are_speakers_unless_the_user_says_not(page):
 
 
 def test_stop_frees_the_slot(page, daemon):
-    page.fill("#text", "This would go on for minutes. " * 70)
-    page.click("#speak")
-    expect(page.locator("#active")).to_have_text("1")
-    expect(page.locator("#first-audio")).to_contain_text("s")
+    worker = psutil.Process(daemon.health()["worker_states"][0]["pid"])
     done = daemon.health()["total_processed"]
-    page.click("#stop")
+    page.fill("#text", "This would go on for minutes. " * 140)
+    page.click("#speak")
+    expect(page.locator("#first-audio")).to_contain_text("s")
+    worker.suspend()  # So that the take cannot end before the click.
+    try:
+        expect(page.locator("#active")).to_have_text("1")
+        page.click("#stop")
+    finally:
+        worker.resume()
     expect(page.locator("#active")).to_have_text("0")
     assert (daemon.health()["active"], daemon.health()["total_processed"]) == (0, done)
     expect(page.locator("#deck-status")).to_have_text("Stopped")
@@ -103,8 +119,9 @@ def clipboard(page) -> str:
 def test_a_preview_speaks_in_the_chosen_voice(page):
     page.select_option("#voice-1", "c")
     preview = page.get_by_label("Preview the voice of Speaker 2")
-    preview.click()
-    expect(preview).to_have_attribute("data-icon", "stop")
+    with audio_clock_held(page):
+        preview.click()
+        expect(preview).to_have_attribute("data-icon", "stop")
     expect(preview).to_have_attribute("data-icon", "play")
     samples, _ = soundfile.read(
         io.BytesIO(played(page)[0]), samplerate=24000, channels=1, format="RAW", subtype="PCM_16"
@@ -133,8 +150,10 @@ def test_an_uploaded_voice_needs_consent_and_then_speaks(page, daemon):
 
 def test_a_voice_can_be_recorded(page, daemon):
     page.click("#open-add-voice")
+    page.evaluate(_COUNT_RECORDED)
     page.click("#record")
-    page.wait_for_selector("#sample-name:text-matches('Recording: [3-9]')")
+    expect(page.locator("#sample-name")).to_have_text(re.compile(r"Recording: ([3-9]|\d\d) s"))
+    until(lambda: page.evaluate("recordedMs()") >= 3000)  # A starved microphone falls behind the page's timer.
     page.click("#record")
     page.fill("#voice-name", "recorded")
     page.check("#consent")

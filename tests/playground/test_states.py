@@ -7,7 +7,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.http.stage import FRAME, Stage
-from tests.playground.browser import played, visiting
+from tests.playground.browser import audio_clock_held, played, visiting
+from tests.support import until
 from workerpool.messages import Audio, Loading, Ready
 
 
@@ -43,13 +44,16 @@ def test_a_fast_stream_plays_before_it_ends_and_escape_cancels_it(page, stage):
 
 
 def test_a_slow_stream_is_buffered_and_plays_without_a_gap(page, stage):
-    job = begin(page, stage, "Slow and steady.")
-    for frame in range(14):
-        time.sleep(0.3)
-        stage.say(Audio(job.id, FRAME))
-        if frame == 4:
-            expect(page.locator("#deck-status")).to_contain_text("slower than real time")
-    stage.end(job)
+    with audio_clock_held(page):
+        job = begin(page, stage, "Slow and steady.")
+        for sent in range(1, 15):
+            time.sleep(0.3)
+            if sent == 10:  # At this pace, a start with fewer than nine frames would run dry.
+                expect(page.locator("#deck-status")).to_contain_text("slower than real time")
+                assert played(page) == (b"", 0)
+            stage.say(Audio(job.id, FRAME))
+        stage.end(job)
+        expect(page.locator("#deck-status")).to_have_text("Playing")
     expect(page.locator("#deck-status")).to_have_text("Done")
     assert played(page) == (FRAME * 15, 0)
 
@@ -57,7 +61,7 @@ def test_a_slow_stream_is_buffered_and_plays_without_a_gap(page, stage):
 def test_a_stream_that_runs_dry_goes_on_from_the_same_sample(page, stage):
     job = begin(page, stage, "Some words. " * 20)
     page.get_by_label("Play now").click()
-    expect(page.locator("#deck-status")).to_have_text("Buffering")
+    expect(page.locator("#deck-status")).to_contain_text("Buffering")  # A frame read in two pieces adds a reason.
     rest = b"\x03\x04" * 5000
     stage.say(Audio(job.id, rest))
     stage.end(job)
@@ -88,6 +92,29 @@ def test_a_cut_stream_is_an_error_and_its_audio_is_kept(page, stage):
         page.click("#download")
     assert download.value.suggested_filename == "speech-42-partial.wav"
     assert download.value.path().read_bytes()[44:] == FRAME
+
+
+def test_meeting_the_server_leaves_a_requests_error(page, stage):
+    expect(page.locator("#model")).not_to_have_text("Text to speech")  # The first visit has no request left.
+    held = []
+    page.route("**/v1/models", lambda route: held.append(route))
+    page.reload()
+    stage.end(begin(page, stage, "Hello."), "guard")
+    expect(page.locator("#error")).to_contain_text("cut short")
+    until(lambda: page.title() and held)  # Playwright runs handlers only during a call.
+    held[-1].fulfill(json={"data": [{"id": "late"}]})
+    expect(page.locator("#model")).to_have_text("late")
+    expect(page.locator("#error")).to_contain_text("cut short")
+
+
+def test_meeting_the_server_clears_its_own_error(browser):
+    with Stage(warm=False) as stage, visiting(browser, stage.url) as page:
+        page.route("**/v1/models", lambda route: route.abort())
+        page.reload()
+        expect(page.locator("#error")).to_contain_text("cannot be reached")
+        page.unroute("**/v1/models")
+        stage.say(Ready(os.getpid(), "cpu", "eager"))
+        expect(page.locator("#error")).to_be_empty()
 
 
 def test_the_strip_follows_the_server_from_loading_to_gone(browser):
