@@ -11,7 +11,7 @@ from workerpool.messages import FRAME_SAMPLES, Start
 from workerpool.model import panels
 from workerpool.model.checkpoint import Checkpoint
 from workerpool.model.config import Config
-from workerpool.model.linear import cpu_has_bfloat16
+from workerpool.model.linear import cpu_has_amx, cpu_has_bfloat16
 from workerpool.model.weights import Placement
 from workerpool.settings import cache_folder
 
@@ -46,10 +46,12 @@ def choose_placement(start: Start, device: torch.device, checkpoint: Checkpoint)
     settings, shared = start.settings, device.type == "cpu" and start.sharers > 1
     dtype: torch.dtype = checkpoint.config.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
     int8, fixed_point = settings.quantize == "int8", False
-    if device.type == "cpu" and dtype == torch.bfloat16 and (shared or not cpu_has_bfloat16()):
-        # The panel kernel stands in for bfloat16 products, and all else is float32.
-        fixed_point = panels.fixed_point_pays()
-        dtype = torch.float32 if panels.available() or not cpu_has_bfloat16() else dtype
+    if device.type == "cpu" and dtype == torch.bfloat16:
+        if panels.available() and (shared or not cpu_has_amx()):
+            # The panel kernel stands in for bfloat16 products, and all else is float32.
+            dtype, fixed_point = torch.float32, panels.fixed_point_pays()
+        elif not cpu_has_bfloat16():
+            dtype = torch.float32
     elif settings.dtype == "auto" and not _is_safe(dtype, device):
         dtype = torch.float32
     layout = device.type == "cpu" and panels.available() and panels.layout()

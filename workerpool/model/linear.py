@@ -67,6 +67,11 @@ def cpu_has_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.cpu._is_avx512_bf16_supported())
 
 
+def cpu_has_amx() -> bool:
+    """Whether it has matrix units, which only oneDNN uses. With vectors alone, the panel kernel is faster."""
+    return cpu_has_bfloat16() and bool(torch.cpu._is_amx_tile_supported())
+
+
 def int8_scale(weight: Tensor) -> Tensor:
     """One step size for each output."""
     return weight.abs().amax(1).float().clamp(min=1e-30) / 127

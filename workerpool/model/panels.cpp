@@ -107,7 +107,9 @@ static inline Pairs load(const Weight* w, std::integer_sequence<int, LANE...>) {
 
 // sum += a[0] * b[0] + a[1] * b[1], in each 32-bit lane.
 static inline void add_products(Integers& sum, Pairs a, Pairs b) {
-#if (LANES == 16 && defined(__AVX512BW__)) || (LANES == 8 && defined(__AVX2__))
+#if LANES == 16 && defined(__AVX512VNNI__)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif (LANES == 16 && defined(__AVX512BW__)) || (LANES == 8 && defined(__AVX2__))
   Integers products;  // Given the intrinsic, GCC puts off the additions and runs out of registers.
   asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
 #elif LANES == 4 && defined(__aarch64__)

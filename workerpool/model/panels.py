@@ -45,7 +45,9 @@ def build(*flags: str) -> ctypes.CDLL:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return build(*_TARGETS.get(torch.backends.cpu.get_cpu_capability(), ()))
+    capability = torch.backends.cpu.get_cpu_capability()
+    vnni = capability == "AVX512" and torch.cpu._is_vnni_supported()
+    return build(*_TARGETS.get(capability, ()), *["-mavx512vnni"] * vnni)
 
 
 @functools.cache
