@@ -23,7 +23,7 @@ def bfloat16_products():
     """Load as for a GPU: torch's own product, with bfloat16 inputs and KV, even where a CPU must emulate them."""
     with (
         mock.patch("workerpool.engine.budget.cpu_has_bfloat16", lambda: True),
-        mock.patch("workerpool.model.panels.available", lambda: False),
+        mock.patch("workerpool.model.kernels.available", lambda: False),
     ):
         yield
 

@@ -195,7 +195,7 @@ def test_workers_of_one_host_map_the_same_converted_weights(tmp_path, monkeypatc
         stamps.append({path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.float32")})
         assert parity.score(case, rig.say(**parity.options(case))) >= 60
     assert stamps[0] == stamps[1] != {}
-    assert rig.engine.stepper.model.language.outputs[0].mlp.gate_up.packed.untyped_storage().resizable() is False
+    assert rig.engine.stepper.model.language.outputs[0].mlp.up.packed.untyped_storage().resizable() is False
 
 
 def test_lower_precisions_stay_near_float32_one_step_from_the_same_inputs(tmp_path, monkeypatch):
@@ -211,7 +211,7 @@ def test_lower_precisions_stay_near_float32_one_step_from_the_same_inputs(tmp_pa
         narrow = first_frames()
     for frames in (narrow, int8):
         assert 25 < min(map(snr, exact, frames)) < 70
-    # Workers that share a host use the panel kernel on any processor.
+    # Workers that share a host use the panel kernel even beside AMX.
     assert min(map(snr, exact, first_frames(sharers=2))) > min(map(snr, exact, narrow)) + 10
 
 

@@ -8,7 +8,7 @@ import torch
 from workerpool.engine.host import usable_memory
 from workerpool.errors import SetupError
 from workerpool.messages import FRAME_SAMPLES, Start
-from workerpool.model import panels
+from workerpool.model import kernels, panels
 from workerpool.model.checkpoint import Checkpoint
 from workerpool.model.config import Config
 from workerpool.model.linear import cpu_has_amx, cpu_has_bfloat16
@@ -47,14 +47,14 @@ def choose_placement(start: Start, device: torch.device, checkpoint: Checkpoint)
     dtype: torch.dtype = checkpoint.config.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
     int8, fixed_point = settings.quantize == "int8", False
     if device.type == "cpu" and dtype == torch.bfloat16:
-        if panels.available() and (shared or not cpu_has_amx()):
+        if kernels.available() and (shared or not cpu_has_amx()):
             # The panel kernel stands in for bfloat16 products, and all else is float32.
             dtype, fixed_point = torch.float32, panels.fixed_point_pays()
         elif not cpu_has_bfloat16():
             dtype = torch.float32
     elif settings.dtype == "auto" and not _is_safe(dtype, device):
         dtype = torch.float32
-    layout = device.type == "cpu" and panels.available() and panels.layout()
+    layout = device.type == "cpu" and kernels.available() and panels.layout()
     key = repr((checkpoint.identity, dtype, int8, fixed_point, layout))
     folder = cache_folder() / "weights" / hashlib.sha256(key.encode()).hexdigest()[:16]
     return Placement(device, dtype, int8, folder if shared else None, fixed_point)

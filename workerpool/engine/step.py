@@ -68,7 +68,7 @@ class Step:
             hidden, control = self.captured.language(slots, starts, pasts)
         else:
             spans = [span for row in padded for span in (row.positive, row.negative)]
-            hidden, control = self.language(slots, starts, pasts, attention.sliced(spans))
+            hidden, control = self.language(slots, starts, pasts, attention.stepwise(spans, self.kv))
         solver = self.captured.solver if self.captured else self.model.head.step
         latent = self.model.head(noise, hidden, cfg_scale, steps, max(row.steps for row in rows), solver)
         (output,) = (self.captured.codec if self.captured else self.codec)(slots, latent, control)

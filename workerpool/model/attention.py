@@ -1,4 +1,4 @@
-"""Attention, the one operation with two bodies. Both read only each row's own stretch of the KV."""
+"""Attention, with a body for each kind of step. All read only each row's own stretch of the KV."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+
+from workerpool.model import kernels
 
 # (queries [rows, heads, size], one layer's KV [2, places, kv_heads, size]) -> [rows, heads, size]
 Attention = Callable[[Tensor, Tensor], Tensor]
@@ -21,7 +23,7 @@ class Span(NamedTuple):
 
 
 def sliced(spans: Sequence[Span]) -> Attention:
-    """One call of SDPA for each span: the CPU's body, prefill's, and the fallback anywhere."""
+    """One call of SDPA for each span: prefill's body, and the fallback anywhere."""
     causal_mask = functools.cache(_causal_mask)  # Every layer takes the same.
 
     def attend(queries: Tensor, kv: Tensor) -> Tensor:
@@ -36,6 +38,24 @@ def sliced(spans: Sequence[Span]) -> Attention:
             outputs.append(scaled_dot_product_attention(q, k, v, mask))
         attended: Tensor = torch.cat(outputs, 2)[0].unflatten(1, (-1, group))
         return attended.transpose(0, 1).flatten(1, 2).contiguous()
+
+    return attend
+
+
+def stepwise(spans: Sequence[Span], kv: Tensor) -> Attention:
+    """For rows of one position each: our kernel where it takes this KV, since SDPA costs a call for each row."""
+    if kv.device.type != "cpu" or kv.dtype != torch.float32 or not kernels.available():
+        return sliced(spans)
+    assert all(span.rows == 1 and 0 <= span.start <= span.start + span.past < kv.shape[-3] for span in spans)
+    table = torch.tensor([(span.start, span.past + 1) for span in spans])
+
+    def attend(queries: Tensor, kv: Tensor) -> Tensor:
+        assert kv.is_contiguous() and queries.dtype == kv.dtype and len(queries) == len(table)
+        queries = queries.contiguous()
+        output = torch.empty_like(queries)
+        addresses = queries.data_ptr(), kv.data_ptr(), table.data_ptr(), output.data_ptr()
+        kernels.library().attend(*addresses, *queries.shape, *kv.shape[1:3], torch.get_num_threads())
+        return output
 
     return attend
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from workerpool.model.config import CodecConfig
-from workerpool.model.layers import Norm, gelu
+from workerpool.model.layers import FeedForward, Norm
 from workerpool.model.weights import Weights
 
 KERNEL = 7
@@ -56,8 +56,9 @@ class Block(nn.Module):
         self.taps = (weights.floats(f"{mixer}.weight", width, 1, KERNEL)[:, 0].T * gamma).contiguous()
         self.bias = weights.floats(f"{mixer}.bias", width) * gamma
         self.ffn_norm = Norm(weights, f"{name}.ffn_norm", width, eps)
-        self.up = weights.linear(f"{name}.ffn.linear1", EXPANSION * width, width, bias=True)
-        self.down = weights.linear(f"{name}.ffn.linear2", width, EXPANSION * width, bias=True)
+        up = weights.linear(f"{name}.ffn.linear1", EXPANSION * width, width, bias=True)
+        down = weights.linear(f"{name}.ffn.linear2", width, EXPANSION * width, bias=True)
+        self.ffn = FeedForward(up, down, gated=False)
         self.ffn_gamma = weights.floats(f"{name}.ffn_gamma", width)
 
     def forward(self, x: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,8 +67,7 @@ class Block(nn.Module):
         x = x + self.bias
         for tap in range(KERNEL):
             x = torch.addcmul(x, window[:, tap : tap + time], self.taps[tap])
-        y = self.down(gelu(self.up(self.ffn_norm(x))))
-        return torch.addcmul(x, y, self.ffn_gamma), window[:, time:].clone()
+        return torch.addcmul(x, self.ffn(self.ffn_norm(x)), self.ffn_gamma), window[:, time:].clone()
 
 
 class Codec(nn.Module):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from workerpool.model.config import Config
-from workerpool.model.layers import Norm, SwiGlu, rms_norm
+from workerpool.model.layers import Norm, rms_norm, swiglu
 from workerpool.model.solver import TRAINING_STEPS, schedules
 from workerpool.model.weights import Weights
 
@@ -25,7 +25,7 @@ class SolverStep(nn.Module):
         self.hidden, self.eps = hidden, head.eps
         self.first = weights.linear(f"{NAME}.noisy_images_proj", hidden, latent)
         self.norms = nn.ModuleList(Norm(weights, f"{name}.norm", hidden, head.eps) for name in names)
-        self.ffns = nn.ModuleList(SwiGlu(weights, f"{name}.ffn", hidden, head.ffn) for name in names)
+        self.ffns = nn.ModuleList(swiglu(weights, f"{name}.ffn", hidden, head.ffn) for name in names)
         self.last = weights.linear(f"{NAME}.final_layer.linear", latent, hidden)
 
     def forward(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from workerpool.model.attention import Attention, Span, sliced
 from workerpool.model.checkpoint import OUTPUT_HEAD
 from workerpool.model.config import LanguageConfig
-from workerpool.model.layers import Norm, SwiGlu
+from workerpool.model.layers import Norm, swiglu
 from workerpool.model.weights import Weights
 
 
@@ -35,7 +35,7 @@ class AttentionOutput(nn.Module):
         super().__init__()
         self.out = weights.linear(f"{name}.self_attn.o_proj", config.hidden, config.heads * config.head_size, int8=True)
         self.norm = Norm(weights, f"{name}.post_attention_layernorm", config.hidden, config.eps)
-        self.mlp = SwiGlu(weights, f"{name}.mlp", config.hidden, config.ffn, int8=True)
+        self.mlp = swiglu(weights, f"{name}.mlp", config.hidden, config.ffn, int8=True)
 
     def forward(self, x: Tensor, attended: Tensor) -> Tensor:
         mixed: Tensor = x + self.out(attended.flatten(1).float())

@@ -4,21 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from workerpool.model.linear import PanelLinear
 from workerpool.model.weights import Weights
 
 
 def rms_norm(x: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-
-
-def gelu(x: Tensor) -> Tensor:
-    """Compiled, it is Abramowitz and Stegun's 26.2.19, which is as close as float32 and needs no exponential."""
-    if not torch.compiler.is_compiling():
-        return functional.gelu(x)
-    size, base = x.abs(), torch.zeros_like(x)
-    for coefficient in (5.383e-6, 4.88906e-5, 3.80036e-5, 3.2776263e-3, 2.11410061e-2, 4.9867347e-2):
-        base = (base + coefficient) * size
-    return x.relu() - 0.5 * size / (1 + base).square().square().square().square()
 
 
 class Norm(nn.Module):
@@ -30,16 +21,30 @@ class Norm(nn.Module):
         return rms_norm(x, self.eps) * self.gain
 
 
-class SwiGlu(nn.Module):
-    def __init__(self, weights: Weights, name: str, width: int, inner: int, *, int8: bool = False) -> None:
+class FeedForward(nn.Module):
+    """Two products around a GELU, or around a SwiGLU if it is `gated`. The CPU kernel takes all three in one pass."""
+
+    def __init__(self, up: nn.Module, down: nn.Module, *, gated: bool) -> None:
         super().__init__()
-        self.gate_up = weights.fused({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, width, int8=int8)
-        self.down = weights.linear(f"{name}.down_proj", width, inner, int8=int8)
+        self.up, self.down, self.gated = up, down, gated
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).chunk(2, -1)
-        y: Tensor = self.down(functional.silu(gate) * up)
+        up, down = self.up, self.down
+        y: Tensor
+        if isinstance(up, PanelLinear) and isinstance(down, PanelLinear):
+            y = torch.ops.workerpool.panel_feed_forward(x, up.packed, up.affine, down.packed, down.affine, self.gated)
+            return y[..., : down.outputs]
+        if self.gated:
+            gate, value = up(x).chunk(2, -1)
+            y = down(functional.silu(gate) * value)
+        else:
+            y = down(functional.gelu(up(x)))
         return y
+
+
+def swiglu(weights: Weights, name: str, width: int, inner: int, *, int8: bool = False) -> FeedForward:
+    gate_up = weights.fused({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, width, int8=int8)
+    return FeedForward(gate_up, weights.linear(f"{name}.down_proj", width, inner, int8=int8), gated=True)
 
 
 def connector(weights: Weights, name: str, latent: int, hidden: int) -> nn.Module:

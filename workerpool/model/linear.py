@@ -25,18 +25,16 @@ class PanelLinear(nn.Module):
     def __init__(self, packed: Tensor, scale: Tensor | None, bias: Tensor) -> None:
         super().__init__()
         self.outputs = len(bias)
-        padding = (0, packed.shape[0] * packed.shape[2] - self.outputs)
-        self.packed = packed
-        self.scale = functional.pad(torch.ones_like(bias) if scale is None else scale, padding)
-        self.bias = functional.pad(bias, padding)
+        affine = torch.stack([torch.ones_like(bias) if scale is None else scale, bias])
+        self.packed, self.affine = packed, functional.pad(affine, (0, packed.shape[0] * packed.shape[2] - len(bias)))
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = torch.ops.workerpool.panel_product(x, self.packed, self.scale, self.bias)
+        y: Tensor = torch.ops.workerpool.panel_product(x, self.packed, self.affine)
         return y[..., : self.outputs]
 
 
 class OneDnnLinear(nn.Module):
-    """oneDNN's prepacked product, for a CPU with bfloat16 instructions. Its operators are private to torch."""
+    """oneDNN's prepacked product, for AMX, or a bfloat16 CPU with no compiler. Its operators are private to torch."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()

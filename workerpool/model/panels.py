@@ -1,70 +1,21 @@
-"""Builds and calls panels.cpp, the CPU product over packed weights that several processes can map."""
+"""Weights in the CPU kernels' form, which several processes can map, and the operators that multiply by them."""
 
-import ctypes
-import functools
-import hashlib
-import logging
-import os
-import platform
-import shlex
-import subprocess
-import tempfile
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workerpool.settings import cache_folder
+from workerpool.model import kernels
 
-log = logging.getLogger("workerpool")
-
-SOURCE = Path(__file__).with_suffix(".cpp")
-FLAGS = ("-O3", "-std=c++17", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
 WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.int16, torch.int8)
-GROUP, LENGTH = 256, 32767  # As in panels.cpp.
+GROUP, LENGTH = 256, 32767  # As in kernels/product.h.
 ROWS_AT_A_TIME = 128  # Of weights to convert: few enough that their float32 form stays in the processor's cache.
-# Named, not -march=native, so that machines with different processors can share a cache folder.
-_TARGETS = {"AVX512": ("-mavx512bw", "-mfma"), "AVX2": ("-mavx2", "-mfma")}
-
-
-def build(*flags: str) -> ctypes.CDLL:
-    command = [*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, *flags]
-    key = hashlib.sha256(SOURCE.read_bytes() + repr((command, platform.machine())).encode()).hexdigest()[:16]
-    path = cache_folder() / f"panels-{key}.so"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            subprocess.run([*command, SOURCE, "-o", Path(scratch, path.name)], check=True, capture_output=True)
-            Path(scratch, path.name).replace(path)
-    library = ctypes.CDLL(str(path))
-    library.panel_product.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_long] * 5
-    library.panel_product.restype = ctypes.c_bool
-    return library
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    capability = torch.backends.cpu.get_cpu_capability()
-    vnni = capability == "AVX512" and torch.cpu._is_vnni_supported()
-    return build(*_TARGETS.get(capability, ()), *["-mavx512vnni"] * vnni)
-
-
-@functools.cache
-def available() -> bool:
-    try:
-        _library()
-    except (OSError, subprocess.CalledProcessError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it needs C++17 and OpenMP"
-        log.warning("The fast CPU kernel could not be built (%s). Install g++ for several times the speed.", reason)
-    else:
-        return True
-    return False
 
 
 def fixed_point_pays() -> bool:
     """Whether this processor multiplies 16-bit integers faster than floats."""
-    return torch.backends.cpu.get_cpu_capability() in _TARGETS and available()
+    return kernels.target() in kernels.TARGETS and kernels.available()
 
 
 def int16_scale(weight: Tensor) -> Tensor:
@@ -76,11 +27,11 @@ def int16_scale(weight: Tensor) -> Tensor:
 
 def layout() -> str:
     """Differs whenever packed weights would."""
-    return str(_library()._name)
+    return f"{kernels.library().panel_width()} {Path(__file__).read_text()}"
 
 
 def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int]:
-    width: int = _library().panel_width()
+    width: int = kernels.library().panel_width()
     return -(-outputs // width), inputs, width
 
 
@@ -97,22 +48,50 @@ def pack(weight: Tensor) -> Tensor:
     return weight.reshape(panels, width, inputs).transpose(1, 2).contiguous()
 
 
-def _product(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    panels, depth, width = packed.shape
-    assert x.dtype == torch.float32
-    assert x.shape[-1] == depth
-    x = x.contiguous()
-    y = x.new_empty((*x.shape[:-1], panels * width))
-    if not _library().panel_product(
-        *(x.data_ptr(), packed.data_ptr(), scale.data_ptr(), bias.data_ptr(), y.data_ptr()),
-        *(x.numel() // depth, panels * width, depth, WEIGHT_TYPES.index(packed.dtype), torch.get_num_threads()),
-    ):
-        raise MemoryError
+def _product(x: Tensor, packed: Tensor, affine: Tensor) -> Tensor:
+    x, y = _readable(x, packed), _result(x, affine)
+    kernels.library().product(*_source(x), *_layer(packed, affine), y.data_ptr(), torch.get_num_threads())
     return y
 
 
-# As an operator, the product can sit inside a compiled region.
+def _feed_forward(x: Tensor, up: Tensor, up_affine: Tensor, down: Tensor, affine: Tensor, gated: bool) -> Tensor:
+    assert up_affine.shape[1] >= (1 + gated) * down.shape[1]
+    x, y = _readable(x, up), _result(x, affine)
+    layers = *_layer(up, up_affine), *_layer(down, affine)
+    kernels.library().feed_forward(*_source(x), *layers, gated, y.data_ptr(), torch.get_num_threads())
+    return y
+
+
+def _readable(x: Tensor, packed: Tensor) -> Tensor:
+    """A convolution's windows [rows, time, inputs] are read where they lie."""
+    assert x.dtype == torch.float32
+    assert x.shape[-1] == packed.shape[1]
+    return x if x.dim() == 3 and x.stride(2) == 1 else x.contiguous()
+
+
+def _source(x: Tensor) -> tuple[int, ...]:
+    """Its address, its rows, the steps of a sequence, and the strides of a sequence and a step."""
+    shape = x.shape
+    steps = (shape[1], *x.stride()[:2]) if len(shape) == 3 else (1, shape[-1], 0)
+    return x.data_ptr(), x.numel() // shape[-1], *steps
+
+
+def _layer(packed: Tensor, affine: Tensor) -> tuple[int, ...]:
+    panels, depth, width = packed.shape
+    return packed.data_ptr(), affine.data_ptr(), panels * width, depth, WEIGHT_TYPES.index(packed.dtype)
+
+
+def _result(x: Tensor, affine: Tensor) -> Tensor:
+    return x.new_empty((*x.shape[:-1], affine.shape[1]))
+
+
+# As operators, they can sit inside a compiled region. An `affine` is [2, padded outputs]: the scale and the bias.
 _OPERATORS = torch.library.Library("workerpool", "FRAGMENT")
-_OPERATORS.define("panel_product(Tensor x, Tensor packed, Tensor scale, Tensor bias) -> Tensor")
+_OPERATORS.define("panel_product(Tensor x, Tensor packed, Tensor affine) -> Tensor")
 _OPERATORS.impl("panel_product", _product, "CPU")
-_OPERATORS.impl("panel_product", lambda x, packed, scale, bias: x.new_empty((*x.shape[:-1], len(bias))), "Meta")
+_OPERATORS.impl("panel_product", lambda x, packed, affine: _result(x, affine), "Meta")
+_OPERATORS.define(
+    "panel_feed_forward(Tensor x, Tensor up, Tensor up_affine, Tensor down, Tensor affine, bool gated) -> Tensor"
+)
+_OPERATORS.impl("panel_feed_forward", _feed_forward, "CPU")
+_OPERATORS.impl("panel_feed_forward", lambda x, up, up_affine, down, affine, gated: _result(x, affine), "Meta")

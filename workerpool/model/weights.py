@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from workerpool.model import panels
+from workerpool.model import kernels, panels
 from workerpool.model.checkpoint import Checkpoint
 from workerpool.model.linear import Linear, OneDnnLinear, PanelLinear, cpu_has_bfloat16, int8_scale, to_integers
 
@@ -39,7 +39,7 @@ class Placement:
 
     @property
     def uses_panels(self) -> bool:
-        return self.device.type == "cpu" and self.dtype in panels.WEIGHT_TYPES and panels.available()
+        return self.device.type == "cpu" and self.dtype in panels.WEIGHT_TYPES and kernels.available()
 
     def stored_type(self, saved: torch.dtype) -> torch.dtype:
         """The panel kernel widens bfloat16 as it reads, which is exact, so float32 need not take more memory."""

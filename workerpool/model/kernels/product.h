@@ -5,27 +5,19 @@
 // point, which x86 does twice as fast. Every output is summed in one fixed order, so a row's result does not depend
 // on its batch.
 
+#pragma once
+
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <memory>
-#include <new>
 #include <utility>
 
 #ifdef __aarch64__
 #include <arm_neon.h>
 #endif
 
-#ifndef LANES
-#if defined(__AVX512BW__)
-#define LANES 16
-#elif defined(__AVX2__)
-#define LANES 8
-#else
-#define LANES 4
-#endif
-#endif
+#include "vectors.h"
 
 constexpr long PANEL = 2 * LANES;
 #if defined(__AVX512BW__) || defined(__aarch64__)
@@ -34,41 +26,43 @@ constexpr int TILE_ROWS = 12;  // Two sums a row must fit in the registers: 32 h
 constexpr int TILE_ROWS = 6;  // and 16 here.
 #endif
 constexpr long BLOCK_ROWS = 96;  // Rows that share one pass over the weights.
-constexpr long PREFETCH_BYTES = 2048;
+constexpr long PREFETCH_BYTES = 4096;
 // In fixed point, each GROUP of inputs is scaled to this Euclidean length, and no group of weights is longer.
 // By Cauchy-Schwarz their product then fits in 32 bits, whatever the values.
 constexpr long GROUP = 256;
 constexpr float LENGTH = 32767;
-
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
-typedef int16_t Pairs __attribute__((vector_size(4 * LANES), aligned(2)));
 
 // Asks for weights before they are needed, a little with each input.
 struct Lookahead {
   const char* address;
   long stride;
 
+  template <class Weight>
   void advance(long inputs) {
-    __builtin_prefetch(address, 0, 2);
-    address += inputs * stride;
+    const long lines = (inputs * PANEL * sizeof(Weight) + LINE - 1) / LINE;
+    for (long line = 0; line < lines; line++) {
+      __builtin_prefetch(address, 0, 2);
+      address += inputs * stride / lines;
+    }
   }
 };
 
+// Rows of x lie this far apart. At a power of two, all those of a tile would compete for one set of the cache.
+static inline long padded(long depth) { return depth % 256 ? depth : depth + 32; }
+
 struct FloatRows {
-  const float* values;  // [rows][depth]
+  float* values;  // [rows][padded(depth)]
   long depth;
 
-  FloatRows from(long row) const { return {values + row * depth, depth}; }
+  FloatRows from(long row) const { return {values + row * padded(depth), depth}; }
 };
 
 struct FixedRows {
-  int16_t* values;  // [rows][depth]
+  int16_t* values;  // [rows][padded(depth)]
   float* steps;     // [rows][groups]: what one unit is worth
   long depth, groups;
 
-  FixedRows from(long row) const { return {values + row * depth, steps + row * groups, depth, groups}; }
+  FixedRows from(long row) const { return {values + row * padded(depth), steps + row * groups, depth, groups}; }
 };
 
 static inline void widen(const float* w, Floats& left, Floats& right) {
@@ -88,13 +82,13 @@ template <int ROWS, class Weight>
 static inline void multiply(FloatRows x, const Weight* w, Lookahead ahead, Floats (&sums)[ROWS][2]) {
 #pragma GCC unroll 4
   for (long k = 0; k < x.depth; k++, w += PANEL) {
-    ahead.advance(1);
+    ahead.advance<Weight>(1);
     Floats left, right;
     widen(w, left, right);
 #pragma GCC unroll 12
     for (int row = 0; row < ROWS; row++) {
-      sums[row][0] += x.values[row * x.depth + k] * left;
-      sums[row][1] += x.values[row * x.depth + k] * right;
+      sums[row][0] += x.from(row).values[k] * left;
+      sums[row][1] += x.from(row).values[k] * right;
     }
   }
 }
@@ -130,12 +124,12 @@ static inline void multiply(FixedRows x, const Weight* w, Lookahead ahead, Float
     const long end = std::min(x.depth, (group + 1) * GROUP);
 #pragma GCC unroll 4
     for (long k = group * GROUP; k < end; k += 2, w += 2 * PANEL) {
-      ahead.advance(2);
+      ahead.advance<Weight>(2);
       const Pairs left = load(w, lanes), right = load(w + PANEL, lanes);
 #pragma GCC unroll 12
       for (int row = 0; row < ROWS; row++) {
         int32_t pair;
-        std::memcpy(&pair, x.values + row * x.depth + k, sizeof pair);
+        std::memcpy(&pair, x.from(row).values + k, sizeof pair);
         const Pairs inputs = (Pairs)(Integers{} + pair);
         add_products(exact[row][0], inputs, left);
         add_products(exact[row][1], inputs, right);
@@ -150,14 +144,17 @@ static inline void multiply(FixedRows x, const Weight* w, Lookahead ahead, Float
 }
 
 // A NaN or an infinity makes its group's step one too, and so its row's outputs.
-static void round_row(const float* x, FixedRows row) {
+static inline void choose_steps(const float* x, FixedRows row) {
+  for (long first = 0; first < row.depth; first += GROUP) {
+    const float squares = dot(x + first, x + first, std::min(GROUP, row.depth - first));
+    row.steps[first / GROUP] = std::sqrt(squares + 1e-30f) * (1 / LENGTH);
+  }
+}
+
+static inline void round_row(const float* x, FixedRows row) {
   for (long first = 0; first < row.depth; first += GROUP) {
     const long end = std::min(row.depth, first + GROUP);
-    float squares = 1e-30f;
-#pragma omp simd reduction(+ : squares)
-    for (long k = first; k < end; k++) squares += x[k] * x[k];
-    const float step = std::sqrt(squares) / LENGTH, gain = 1 / step;
-    row.steps[first / GROUP] = step;
+    const float gain = 1 / row.steps[first / GROUP];
 #pragma omp simd
     for (long k = first; k < end; k++) row.values[k] = (int16_t)(int32_t)std::rint(x[k] * gain);
   }
@@ -186,7 +183,7 @@ static void tile(long rows, Rows x, const Weight* w, Lookahead ahead, Output out
 
 // Every thread of a team calls it.
 template <class Rows, class Weight>
-static void product(long rows, Rows x, const Weight* w, Output out) {
+static void multiply_all(long rows, Rows x, const Weight* w, Output out) {
   const long blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS, bytes = PANEL * x.depth * sizeof(Weight);
   // Guided, since cores that share a machine do not keep pace with each other.
 #pragma omp for collapse(2) schedule(guided) nowait
@@ -206,29 +203,4 @@ static void product(long rows, Rows x, const Weight* w, Output out) {
       }
     }
   }
-}
-
-enum WeightType { FLOAT32, BFLOAT16, INT16, INT8 };  // As WEIGHT_TYPES in panels.py.
-
-extern "C" long panel_width() { return PANEL; }
-
-// False if memory ran out.
-extern "C" bool panel_product(const float* x, const void* w, const float* scale, const float* bias, float* y,
-                              long rows, long columns, long depth, long type, long threads) {
-  const Output out{scale, bias, y, columns};
-  const long groups = (depth + GROUP - 1) / GROUP, rounded = type >= INT16 ? rows : 0;
-  const std::unique_ptr<int16_t[]> values(new (std::nothrow) int16_t[rounded * depth]);
-  const std::unique_ptr<float[]> steps(new (std::nothrow) float[rounded * groups]);
-  if (!values || !steps) return false;
-  const FixedRows fixed{values.get(), steps.get(), depth, groups};
-#pragma omp parallel num_threads(threads)
-  {
-#pragma omp for
-    for (long row = 0; row < rounded; row++) round_row(x + row * depth, fixed.from(row));
-    if (type == FLOAT32) product(rows, FloatRows{x, depth}, (const float*)w, out);
-    if (type == BFLOAT16) product(rows, FloatRows{x, depth}, (const uint16_t*)w, out);
-    if (type == INT16) product(rows, fixed, (const int16_t*)w, out);
-    if (type == INT8) product(rows, fixed, (const int8_t*)w, out);
-  }
-  return true;
 }

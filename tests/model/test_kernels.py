@@ -1,0 +1,197 @@
+"""Each form of the matrix product, and each CPU kernel, against float64."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from workerpool.model import attention, kernels, panels
+from workerpool.model.layers import FeedForward
+from workerpool.model.linear import Linear, OneDnnLinear, PanelLinear, cpu_has_bfloat16, int8_scale, to_integers
+
+pytestmark = pytest.mark.compiler
+
+
+def draw(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def error(got, wanted):
+    return ((got - wanted).norm() / wanted.norm()).item()
+
+
+# Each instruction set that this processor has, and portable code as laid out for NEON and for those that it lacks.
+INSTRUCTIONS = list(kernels.TARGETS)
+HERE = INSTRUCTIONS[: INSTRUCTIONS.index(kernels.target()) + 1] if kernels.target() in INSTRUCTIONS else []
+LANES = {"NEON": 4, "AVX2": 8, "AVX512": 16}
+BUILDS = {f"{lanes} lanes": [f"-DLANES={lanes}"] for name, lanes in LANES.items() if name not in HERE}
+BUILDS |= {name: kernels.TARGETS[name] for name in HERE}
+every_build = pytest.mark.parametrize("build", BUILDS)
+
+
+@contextlib.contextmanager
+def kernel(build, threads=1):
+    library = kernels.build(*BUILDS[build])
+    with mock.patch.object(kernels, "library", lambda: library), mock.patch("torch.get_num_threads", lambda: threads):
+        yield
+
+
+@every_build
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.integers(1, 210), st.integers(1, 70), st.integers(1, 600), st.sampled_from(panels.WEIGHT_TYPES))
+def test_the_panel_kernel_is_right_for_any_shape_and_type(build, rows, outputs, inputs, dtype):
+    inputs += 0 if dtype.is_floating_point else inputs % 2
+    x, weight = draw(rows, inputs), (20 * draw(outputs, inputs, 1)[..., 0]).to(dtype)
+    scale, bias = draw(outputs), draw(outputs, 2)[:, 0]
+    with kernel(build):
+        got = PanelLinear(panels.pack(weight), scale, bias)(x)
+    wanted = x.double() @ weight.double().T * scale + bias
+    greatest = x.norm(dim=1, keepdim=True) * weight.float().norm(dim=1) * scale.abs() + bias.abs()
+    assert ((got - wanted).abs() / greatest).max() < (1e-6 if dtype.is_floating_point else 5e-5)
+
+
+def in_fixed_point(weight):
+    scale = panels.int16_scale(weight)
+    return PanelLinear(panels.pack(to_integers(weight, scale, torch.int16)), scale, torch.zeros(len(weight)))
+
+
+@every_build
+@pytest.mark.parametrize("size", [1e-10, 1, 1e10])
+def test_fixed_point_cannot_overflow(build, size):
+    """Its sums are greatest where an input is parallel to a column."""
+    rows = size * torch.cat([torch.ones(1, 1000), -torch.ones(1, 1000), torch.eye(2, 1000), draw(4, 1000)])
+    with kernel(build):
+        assert error(in_fixed_point(rows)(rows).double(), rows.double() @ rows.double().T) < 1e-3
+
+
+@pytest.mark.parametrize("poison", [float("nan"), float("inf")])
+def test_in_fixed_point_silence_stays_silent_and_a_bad_number_spoils_only_its_own_row(poison):
+    x = torch.zeros(3, 600)
+    x[1, 300] = poison
+    y = in_fixed_point(draw(20, 600))(x)
+    assert not y[1].isfinite().any()
+    assert not y[[0, 2]].any()
+
+
+@pytest.mark.parametrize("outlier", [1, 30, 1000, 10_000])
+def test_fixed_point_is_closer_than_bfloat16_beside_outlying_activations(outlier):
+    """Qwen has a few channels that are thousands of times larger than the rest."""
+    weight, x = draw(64, 1536).bfloat16(), draw(8, 1536)
+    x[:, ::500] *= outlier
+    wanted = x @ weight.float().T
+    assert error(in_fixed_point(weight)(x), wanted) < error(x.bfloat16().float() @ weight.float().T, wanted) / 4
+
+
+def layer(outputs, inputs, dtype):
+    """The kernel's form of it, and the same in float64."""
+    weight, scale, bias = (
+        (20 * draw(outputs, inputs)).to(dtype),
+        torch.full([outputs], 0.1 / inputs**0.5),
+        draw(outputs),
+    )
+    return PanelLinear(panels.pack(weight), scale, bias), lambda x: x.double() @ weight.double().T * scale + bias
+
+
+@pytest.mark.parametrize("dtype", panels.WEIGHT_TYPES)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_row_gets_the_same_bits_in_any_batch_and_on_any_threads(dtype, threads):
+    """Of many rows each thread takes its own, and a few they share."""
+    (up, _), (down, _), x = layer(100, 302, dtype), layer(20, 50, dtype), draw(1400, 302)
+    for module in up, FeedForward(up, down, gated=True):
+        wanted = torch.cat([module(rows) for rows in x.split(100)])
+        with mock.patch("torch.get_num_threads", lambda: threads):
+            assert torch.equal(wanted, torch.cat([module(rows) for rows in x.split([1, 2, 7, 190, 1200])]))
+
+
+@pytest.mark.parametrize("dtype", panels.WEIGHT_TYPES)
+def test_an_input_is_read_whatever_its_strides(dtype):
+    linear, _ = layer(10, 12, dtype)
+    windows = draw(3, 300, 4).unfold(1, 3, 2).transpose(2, 3).flatten(2)
+    for x in windows, windows[1:2], windows[:, :1], windows[0], windows[None], draw(2, 12, 5).mT, draw(12):
+        assert torch.equal(linear(x), linear(x.clone(memory_format=torch.contiguous_format)))
+
+
+@every_build
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(
+    st.integers(1, 900), st.integers(1, 40), st.integers(1, 300), st.sampled_from(panels.WEIGHT_TYPES), st.booleans()
+)
+def test_the_feed_forward_kernel_is_right_for_any_shape_and_type(build, rows, pairs, inner_pairs, dtype, gated):
+    width, inner, x = 2 * pairs, 2 * inner_pairs, draw(rows, 2 * pairs)
+    with kernel(build, threads=2):
+        (up, plain_up), (down, plain_down) = layer((1 + gated) * inner, width, dtype), layer(width, inner, dtype)
+        got = FeedForward(up, down, gated=gated)(x)
+    h = plain_up(x)
+    wanted = plain_down(functional.silu(h[:, :inner]) * h[:, inner:] if gated else functional.gelu(h))
+    assert error(got, wanted) < (5e-6 if dtype.is_floating_point else 1e-3)
+
+
+@every_build
+@pytest.mark.parametrize("gated", [False, True])
+def test_activations_are_as_close_as_float32_over_their_whole_range(build, gated):
+    x = torch.cat([torch.linspace(-20, 20, 20_001), torch.logspace(-20, 20, 81), -torch.logspace(-20, 20, 81)])
+    x = torch.cat([x, torch.tensor([torch.nan])])[:, None]
+    with kernel(build):
+        up = PanelLinear(panels.pack(torch.tensor([[1.0], [0.0]])), None, torch.tensor([0.0, 1.0]))
+        got = FeedForward(up, PanelLinear(panels.pack(torch.ones(1, 1)), None, torch.zeros(1)), gated=gated)(x)
+    wanted = (functional.silu if gated else functional.gelu)(x.double())
+    torch.testing.assert_close(got.double(), wanted, rtol=5e-7, atol=1e-6, equal_nan=True)
+
+
+@every_build
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(
+    st.lists(st.integers(1, 70), min_size=1, max_size=5),
+    st.integers(1, 3),
+    st.integers(1, 7),
+    st.sampled_from([2, 8, 24, 64, 72, 128]),
+    st.sampled_from([1, 30]),
+)
+def test_attention_is_right_and_reads_only_its_own_stretch(build, lengths, kv_heads, group, size, loudness):
+    queries = loudness * draw(len(lengths), kv_heads * group, size)
+    kv, spans = torch.full((2, 71 * len(lengths), kv_heads, size), torch.nan), []
+    for row, length in enumerate(lengths):
+        spans.append(attention.Span(71 * row + 1, length - 1))
+        kv.narrow(1, spans[-1].start, length).copy_(draw(2, length, kv_heads, size))
+    with kernel(build, threads=2):
+        got = attention.stepwise(spans, kv)(queries, kv)
+    assert error(got, attention.sliced(spans)(queries.double(), kv.double())) < 1e-5
+
+
+@every_build
+def test_attention_gives_no_weight_so_small_as_to_be_slow(build):
+    """Each position's value is its own axis, so the output is the weights."""
+    kv = torch.stack([-torch.arange(128.0).diag(), torch.eye(128)])[:, :, None]
+    with kernel(build):
+        weights = attention.stepwise([attention.Span(0, 127)], kv)(torch.full((1, 1, 128), 128**0.5), kv)
+    torch.testing.assert_close(weights.flatten(), torch.softmax(-torch.arange(128.0), 0))
+    assert weights[weights > 0].min() > 1e-19
+
+
+def test_attention_passes_on_a_nan_to_its_own_row_alone():
+    kv, spans = draw(2, 60, 1, 16), [attention.Span(start, 19) for start in (0, 20, 40)]
+    kv[0, 5, 0, 0] = kv[1, 25, 0, 0] = torch.nan
+    assert attention.stepwise(spans, kv)(draw(3, 2, 16), kv).isnan().flatten(1).any(1).tolist() == [True, True, False]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_the_prepacked_product_is_right_eager_and_compiled():
+    dtype = torch.bfloat16 if cpu_has_bfloat16() else torch.float32
+    weight, bias, x = draw(48, 32).to(dtype), draw(48), draw(3, 5, 32)
+    linear = OneDnnLinear(weight, bias)
+    for form in (linear, torch.compile(linear, fullgraph=True, dynamic=True)):
+        assert error(form(x), x @ weight.float().T + bias) < 1e-2
+
+
+def test_int8_keeps_the_other_channels_beside_outliers_that_have_no_weight():
+    """The worst case for fixed point, whose step grows with the outliers. It holds to 1,000 times the rest."""
+    weight, x = draw(64, 512), draw(8, 512)
+    weight[:, :3], x[:, :3] = 0, 1000
+    scale = int8_scale(weight)
+    narrow, bias = to_integers(weight, scale, torch.int8), torch.zeros(64)
+    for linear in (PanelLinear(panels.pack(narrow), scale, bias), Linear(narrow, scale, bias, torch.bfloat16)):
+        assert error(linear(x), x @ weight.T) < 0.015
