@@ -20,9 +20,11 @@ tune_environment(sharers=1)
 import torch
 
 from tests.engine.rig import Rig
+from workerpool.engine.compilation import Region
 from workerpool.engine.step import Row, Step
-from workerpool.model import panels
+from workerpool.model import kernels, panels
 from workerpool.model.attention import Span
+from workerpool.model.layers import FeedForward
 from workerpool.model.linear import Linear, OneDnnLinear, PanelLinear
 
 PROMPT, LONG_PROMPT = 170, 8000  # Positions before the middle frame of the standard request; and of a long script.
@@ -45,7 +47,7 @@ def limits(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     memory = torch.ones(2**28, device=device)
     x, weight = (torch.randn(rows, 1536, device=device).to(dtype) for rows in (768, 4096))
     products = [lambda: x @ weight.T]
-    if device.type == "cpu" and panels.available():
+    if device.type == "cpu" and kernels.available():
         for stored in torch.bfloat16, torch.int16:
             product = PanelLinear(panels.pack(weight.to(stored)), None, torch.zeros(4096))
             products.append(functools.partial(product, x.float()))
@@ -57,13 +59,17 @@ def work(step: Step) -> tuple[int, int]:
     """Bytes of weights that a frame reads, and FLOP for each row, counted on an eager frame."""
     counts: Counter[str] = Counter()
 
-    def count(module: torch.nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
-        if isinstance(module, Linear | PanelLinear | OneDnnLinear):
-            counts["flop"] += 2 * inputs[0].shape[-1] * output.numel()
-            counts["bytes"] += (module.weight if isinstance(module, Linear) else module.packed).nbytes
+    def count(module: torch.nn.Module, inputs: tuple[torch.Tensor], _: object) -> None:
+        fused = isinstance(module, FeedForward) and isinstance(module.up, PanelLinear)
+        for linear in module.children() if fused else [module]:
+            if isinstance(linear, Linear | PanelLinear | OneDnnLinear):
+                weight = linear.weight if isinstance(linear, Linear) else linear.packed
+                used = linear.outputs / linear.affine.shape[1] if isinstance(linear, PanelLinear) else 1  # Not padding.
+                counts["flop"] += 2 * inputs[0].shape[:-1].numel() * weight.numel() * used
+                counts["bytes"] += weight.nbytes
 
     with (
-        torch.compiler.set_stance("force_eager"),
+        mock.patch.object(Region, "__call__", lambda region, *tensors: region.eager(*tensors)),
         mock.patch.object(step, "captured", None),
         torch.nn.modules.module.register_module_forward_hook(count),
     ):

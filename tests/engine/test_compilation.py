@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 
@@ -37,9 +39,29 @@ def test_nothing_compiles_while_serving_and_nothing_compiled_runs_eagerly():
     assert len(rig.endings) == 9
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
 
-    inside_regions = {"aten::gelu", "aten::addcmul", "aten::chunk"}
+    inside_regions = {"aten::addcmul", "aten::chunk"}
     assert not inside_regions & operators_of_a_frame(rig)
     assert inside_regions <= operators_of_a_frame(Rig(parity.CHECKPOINT, parity.VOICES))
+
+
+def test_a_region_meets_dynamo_once_for_each_small_layout_and_keeps_no_input():
+    class Mix(torch.nn.Module):
+        weight = torch.arange(4.0)
+
+        def forward(self, a, b):
+            total = b * self.weight
+            return total - a, total
+
+    region = compilation.Region(Mix(), exact=True)
+    with torch.profiler.profile() as profile:
+        for rows, stride in [(3, 1), (2, 1), (3, 2), (compilation.FEW_ROWS + 1, 1)] * 2:
+            a, b = torch.randn(rows, 4 * stride)[:, ::stride], torch.randn(rows, 4)
+            torch.testing.assert_close(region(a, b), Mix()(a, b))
+    assert sum(event.name.startswith("Torch-Compiled Region") for event in profile.events()) == 3 + 2
+    region(a := torch.randn(5, 4), torch.randn(5, 4))
+    held = weakref.ref(a)
+    del a
+    assert held() is None
 
 
 def test_a_miscompiled_region_falls_back_with_a_warning(monkeypatch, caplog):

@@ -1,9 +1,9 @@
 """torch.compile for the regions that pay: once a layer shape, for any batch size, and never while serving."""
 
 import logging
+import operator
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,22 +28,84 @@ def check_close(name: str, fast: Tensor | Sequence[Tensor], plain: Tensor | Sequ
             raise Mismatch(f"{name} differs from its eager form by {error / size:.2g}")
 
 
+Graph = Callable[..., Sequence[Tensor]]
+FEW_ROWS = 64  # Beside more, Dynamo costs little, and prompts of every length would each leave an entry.
+
+
 class Region:
-    """Stands in for a module's `forward`. The first dimension of every argument is the batch."""
+    """Stands in for a module's `forward`. The first dimension of every argument is the batch.
+
+    Dynamo's guards and wrappers take a tenth of a lone request's frame. The weights never change, so the shapes and
+    strides of the arguments decide what it calls, and a small batch's layout goes through it only once.
+    """
 
     def __init__(self, module: nn.Module, exact: bool) -> None:
         self.name, self.exact, self.checking = type(module).__name__, exact, True
         self.eager = module.forward
-        self.compiled = torch.compile(module.forward, fullgraph=True, dynamic=False)
+        self._compiled = torch.compile(module.forward, fullgraph=True, dynamic=False, backend=_inductor)
+        self._calls: dict[object, _Call] = {}
 
-    def __call__(self, *tensors: Tensor) -> Any:
-        if not self.checking:
-            return self.compiled(*tensors)
-        for tensor in tensors:
-            torch._dynamo.mark_dynamic(tensor, 0)
-        result = self.compiled(*tensors)
-        check_close(self.name, result, self.eager(*tensors), self.exact)
+    def __call__(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
+        layout = tuple((tensor.shape, tensor.stride()) for tensor in tensors)
+        call = self._calls.get(layout)
+        result = call(tensors) if call else self._through_dynamo(layout, tensors)
+        if self.checking:
+            check_close(self.name, result, self.eager(*tensors), self.exact)
         return result
+
+    def _through_dynamo(self, layout: object, tensors: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
+        for tensor in tensors if self.checking else ():
+            torch._dynamo.mark_dynamic(tensor, 0)
+        result: Tensor | tuple[Tensor, ...] = self._compiled(*tensors)
+        if not _latest:
+            raise Mismatch("the environment has switched torch.compile off")
+        call = _Call(*_latest.pop(), tensors, result)
+        if len(tensors[0]) <= FEW_ROWS:
+            self._calls[layout] = call
+        return result
+
+
+class _Call:
+    """A call of a compiled graph, to be made again on other tensors."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        arguments: Sequence[object],
+        outputs: Sequence[Tensor],
+        tensors: Sequence[Tensor],
+        result: Tensor | tuple[Tensor, ...],
+    ) -> None:
+        self._graph, self._places = graph, [_place(tensor, arguments) for tensor in tensors]
+        assert len(set(self._places)) == len(tensors), "one tensor was given twice"
+        self._fixed = [None if place in self._places else each for place, each in enumerate(arguments)]
+        results = [result] if isinstance(result, Tensor) else result
+        self._pick = operator.itemgetter(*(_place(each, outputs) for each in results))
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
+        arguments = self._fixed.copy()
+        for place, tensor in zip(self._places, tensors, strict=True):
+            arguments[place] = tensor
+        result: Tensor | tuple[Tensor, ...] = self._pick(self._graph(*arguments))
+        return result
+
+
+def _place(tensor: Tensor, among: Sequence[object]) -> int:
+    return [id(each) for each in among].index(id(tensor))
+
+
+_latest: list[tuple[Graph, Sequence[object], Sequence[Tensor]]] = []  # From a graph's call to the region that made it.
+
+
+def _inductor(traced: torch.fx.GraphModule, examples: list[Tensor]) -> Graph:
+    graph: Graph = torch._dynamo.lookup_backend("inductor")(traced, examples)
+
+    def call(*arguments: object) -> Sequence[Tensor]:
+        outputs = graph(*arguments)
+        _latest[:] = [(graph, arguments, outputs)]
+        return outputs
+
+    return call
 
 
 def compile_model(model: VibeVoice, warm_up: Callable[[], None]) -> bool:
@@ -54,12 +116,10 @@ def compile_model(model: VibeVoice, warm_up: Callable[[], None]) -> bool:
     regions = [Region(module, model.is_exact) for module in modules]
     for module, region in zip(modules, regions, strict=True):
         vars(module)["forward"] = region
-    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     try:
-        if not torch._dynamo.config.disable:
-            warm_up()
-        if torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs:
+        if torch._dynamo.config.disable:
             raise Mismatch("the environment has switched torch.compile off")
+        warm_up()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -74,10 +134,12 @@ def compile_model(model: VibeVoice, warm_up: Callable[[], None]) -> bool:
 
 
 def _configure() -> None:
+    import torch._inductor.config
     import torch.fx.experimental._config
 
     torch._dynamo.config.recompile_limit = 32  # Block has a shape for each stage of two codecs.
     torch._dynamo.config.fail_on_recompile_limit_hit = True
+    torch._inductor.config.size_asserts = False  # Dynamo's guards have checked each layout.
     torch.fx.experimental._config.use_duck_shape = False
     torch.fx.experimental._config.backed_size_oblivious = True  # One row is no special case.
 

@@ -85,9 +85,9 @@ class Trial:
         return rows
 
     def warm_up(self) -> None:
-        """The first shape guides the compiler's choices; the others show that it needs no second graph."""
+        """The first shape guides the compiler's choices. The others need no second graph, and one comes twice."""
         self.step.kv[:, :, :TRIAL_TOKENS] = 0
-        for size in (min(8, self.batch), 1):
+        for size in (min(8, self.batch), 1, 1):
             self.step.run(self.rows(size))
         for tokens in (1, TRIAL_TOKENS):
             self.read(tokens)
