@@ -15,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = str(ENVIRONMENT / "bin" / "python")
-IN_PARALLEL = ["-n", "logical", "--maxprocesses", "4", "--dist", "loadfile"]
+IN_PARALLEL = ["-n", "logical", "--maxprocesses", "4", "--dist", "loadfile", "--no-loadscope-reorder"]
 NOT_FETCHED = 3
 FETCH = f"""
 from workerpool.errors import SetupError

@@ -14,6 +14,12 @@ from tests.support import TONES, Daemon
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_collection_modifyitems(items):
+    """Files that compile take minutes, so they go first, and no core is left waiting for one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("compiler")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("compiler") and not shutil.which("c++") and os.environ.get("CI") != "true":
         pytest.skip("needs a C++ compiler")
