@@ -30,11 +30,10 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         up, down = self.up, self.down
-        y: Tensor
         if isinstance(up, PanelLinear) and isinstance(down, PanelLinear):
-            y = torch.ops.workerpool.panel_feed_forward(x, up.packed, up.affine, down.packed, down.affine, self.gated)
-            return y[..., : down.outputs]
-        if self.gated:
+            operands = x, up.packed, up.affine, down.packed, down.affine, self.gated
+            y: Tensor = torch.ops.workerpool.panel_feed_forward(*operands)[..., : down.outputs]
+        elif self.gated:
             gate, value = up(x).chunk(2, -1)
             y = down(functional.silu(gate) * value)
         else:

@@ -10,6 +10,7 @@ import shlex
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -47,7 +48,8 @@ def build(*flags: str) -> ctypes.CDLL:
             subprocess.run([*command, *sources, "-o", Path(scratch, path.name)], check=True, capture_output=True)
             Path(scratch, path.name).replace(path)
     built = ctypes.CDLL(str(path))
-    address, number = ctypes.c_void_p, ctypes.c_long
+    address: type = ctypes.c_void_p
+    number: type = ctypes.c_long
     source, layer = [address, *[number] * 4], [address, address, *[number] * 3]
     for function, arguments in (
         (built.product, [*source, *layer, address, number]),
@@ -58,10 +60,10 @@ def build(*flags: str) -> ctypes.CDLL:
     return built
 
 
-def _raise_if_out_of_memory(succeeded: object, *_: object) -> bool:
+def _raise_if_out_of_memory(succeeded: Any, *_: object) -> Any:
     if not succeeded:
         raise MemoryError
-    return True
+    return succeeded
 
 
 @functools.cache
