@@ -99,8 +99,9 @@ def layer(outputs, inputs, dtype):
 @pytest.mark.parametrize("dtype", panels.WEIGHT_TYPES)
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_row_gets_the_same_bits_in_any_batch_and_on_any_threads(dtype, threads):
-    """Of many rows each thread takes its own, and a few they share."""
-    (up, _), (down, _), x = layer(100, 302, dtype), layer(20, 50, dtype), draw(1400, 302)
+    """Of many rows each thread takes its own, and a few they share. Over a tile of deep ones are taken in slices."""
+    (up, plain), (down, _), x = layer(100, 4302, dtype), layer(20, 50, dtype), draw(1400, 4302)
+    assert error(up(x), plain(x)) < 1e-3
     for module in up, FeedForward(up, down, gated=True):
         wanted = torch.cat([module(rows) for rows in x.split(100)])
         with mock.patch("torch.get_num_threads", lambda: threads):

@@ -34,8 +34,8 @@ class Stage {
   // Every thread of a team calls it. `input(row)` gives a row's values.
   template <class Input>
   void run(Input input, float* y) const {
-    const FloatRows plain{floats.get(), layer.depth};
-    const FixedRows fixed{integers.get(), floats.get(), layer.depth, groups};
+    const FloatRows plain{floats.get(), layer.depth, padded(layer.depth)};
+    const FixedRows fixed{integers.get(), floats.get(), layer.depth, padded(layer.depth), groups};
     // In separate passes, narrow rows overlap in the processor. A static schedule gives a thread the same rows in each.
     if (is_fixed()) {
 #pragma omp for schedule(static) nowait

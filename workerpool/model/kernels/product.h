@@ -26,6 +26,7 @@ constexpr int TILE_ROWS = 12;  // Two sums a row must fit in the registers: 32 h
 constexpr int TILE_ROWS = 6;  // and 16 here.
 #endif
 constexpr long BLOCK_ROWS = 96;  // Rows that share one pass over the weights.
+constexpr long SLICE_BYTES = 4096;  // Of each row, so that a block and two panels fit in the second-level cache.
 constexpr long PREFETCH_BYTES = 4096;
 // In fixed point, each GROUP of inputs is scaled to this Euclidean length, and no group of weights is longer.
 // By Cauchy-Schwarz their product then fits in 32 bits, whatever the values.
@@ -51,18 +52,22 @@ struct Lookahead {
 static inline long padded(long depth) { return depth % 256 ? depth : depth + 32; }
 
 struct FloatRows {
-  float* values;  // [rows][padded(depth)]
-  long depth;
+  float* values;  // [rows][stride]
+  long depth, stride;
 
-  FloatRows from(long row) const { return {values + row * padded(depth), depth}; }
+  FloatRows from(long row) const { return {values + row * stride, depth, stride}; }
+  FloatRows slice(long first, long end) const { return {values + first, end - first, stride}; }
 };
 
 struct FixedRows {
-  int16_t* values;  // [rows][padded(depth)]
+  int16_t* values;  // [rows][stride]
   float* steps;     // [rows][groups]: what one unit is worth
-  long depth, groups;
+  long depth, stride, groups;
 
-  FixedRows from(long row) const { return {values + row * padded(depth), steps + row * groups, depth, groups}; }
+  FixedRows from(long row) const { return {values + row * stride, steps + row * groups, depth, stride, groups}; }
+  FixedRows slice(long first, long end) const {
+    return {values + first, steps + first / GROUP, end - first, stride, groups};
+  }
 };
 
 static inline void widen(const float* w, Floats& left, Floats& right) {
@@ -119,7 +124,7 @@ static inline void add_products(Integers& sum, Pairs a, Pairs b) {
 template <int ROWS, class Weight>
 static inline void multiply(FixedRows x, const Weight* w, Lookahead ahead, Floats (&sums)[ROWS][2]) {
   constexpr auto lanes = std::make_integer_sequence<int, 2 * LANES>();
-  for (long group = 0; group < x.groups; group++) {
+  for (long group = 0; group * GROUP < x.depth; group++) {
     Integers exact[ROWS][2] = {};
     const long end = std::min(x.depth, (group + 1) * GROUP);
 #pragma GCC unroll 4
@@ -164,42 +169,68 @@ struct Output {
   const float *scale, *bias;  // [columns]
   float* y;                   // [rows][columns]
   long columns;
+
+  Output from(long row, long column) const {
+    return {scale + column, bias + column, y + row * columns + column, columns};
+  }
+};
+
+// Between slices of the depth, y holds the sums so far.
+struct Slice {
+  bool is_first, is_last;
 };
 
 template <int ROWS, class Rows, class Weight>
-static void tile(long rows, Rows x, const Weight* w, Lookahead ahead, Output out) {
+static void tile(long rows, Rows x, const Weight* w, Lookahead ahead, Output out, Slice slice) {
   if constexpr (ROWS > 1) {
-    if (rows < ROWS) return tile<ROWS - 1>(rows, x, w, ahead, out);
+    if (rows < ROWS) return tile<ROWS - 1>(rows, x, w, ahead, out, slice);
   }
   Floats sums[ROWS][2] = {};
+#pragma GCC unroll 12
+  for (int row = 0; row < ROWS; row++) {
+    if (!slice.is_first) widen(out.from(row, 0).y, sums[row][0], sums[row][1]);
+  }
   multiply(x, w, ahead, sums);
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++) {
-    Floats* y = (Floats*)(out.y + row * out.columns);
-    y[0] = sums[row][0] * ((const Floats*)out.scale)[0] + ((const Floats*)out.bias)[0];
-    y[1] = sums[row][1] * ((const Floats*)out.scale)[1] + ((const Floats*)out.bias)[1];
+    for (int side = 0; side < 2; side++) {
+      const Output at = out.from(row, side * LANES);
+      *(Floats*)at.y = slice.is_last ? sums[row][side] * vector(at.scale) + vector(at.bias) : sums[row][side];
+    }
+  }
+}
+
+// `next` is what this thread will probably read after w.
+template <class Rows, class Weight>
+static void multiply_panel(long rows, Rows x, const Weight* w, const Weight* next, Output out, Slice slice) {
+  const long tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, bytes = PANEL * x.depth * sizeof(Weight);
+  for (long i = 0, row = 0; i < tiles; i++) {
+    const long size = rows / tiles + (i < rows % tiles);  // Even, since a thin tile leaves the multipliers idle.
+    // Several tiles each fetch a share of the next panel, so that memory is busy while all of them multiply.
+    const char* wanted = tiles > 1 ? (const char*)next + i * bytes / tiles : (const char*)w + PREFETCH_BYTES;
+    tile<TILE_ROWS>(size, x.from(row), w, {wanted, (bytes / x.depth + tiles - 1) / tiles}, out.from(row, 0), slice);
+    row += size;
   }
 }
 
 // Every thread of a team calls it.
 template <class Rows, class Weight>
 static void multiply_all(long rows, Rows x, const Weight* w, Output out) {
-  const long blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS, bytes = PANEL * x.depth * sizeof(Weight);
-  // Guided, since cores that share a machine do not keep pace with each other.
+  const long blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS, groups = (x.depth + GROUP - 1) / GROUP;
+  const long slices = rows > TILE_ROWS ? (x.depth * sizeof *x.values + SLICE_BYTES - 1) / SLICE_BYTES : 1;
+  for (long slice = 0; slice < slices; slice++) {
+    const long first = slice * groups / slices * GROUP, end = std::min(x.depth, (slice + 1) * groups / slices * GROUP);
+    if (slice) {
+#pragma omp barrier
+    }
+    // Guided, since cores that share a machine do not keep pace with each other.
 #pragma omp for collapse(2) schedule(guided) nowait
-  for (long block = 0; block < blocks; block++) {
-    for (long column = 0; column < out.columns; column += PANEL) {
-      const long first = block * rows / blocks, count = (block + 1) * rows / blocks - first;
-      const long tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
-      const Weight* panel = w + column * x.depth;
-      for (long i = 0, row = first; i < tiles; i++) {
-        const long size = count / tiles + (i < count % tiles);  // Even, since a thin tile leaves the multipliers idle.
-        // Several tiles each fetch a share of the next panel, so that memory is busy while all of them multiply.
-        const long lead = tiles > 1 ? bytes + i * bytes / tiles : PREFETCH_BYTES;
-        const Lookahead ahead{(const char*)panel + lead, (bytes / x.depth + tiles - 1) / tiles};
-        const Output part{out.scale + column, out.bias + column, out.y + row * out.columns + column, out.columns};
-        tile<TILE_ROWS>(size, x.from(row), panel, ahead, part);
-        row += size;
+    for (long block = 0; block < blocks; block++) {
+      for (long column = 0; column < out.columns; column += PANEL) {
+        const long row = block * rows / blocks, count = (block + 1) * rows / blocks - row;
+        const Weight* panel = w + column * x.depth + first * PANEL;
+        multiply_panel(count, x.from(row).slice(first, end), panel, panel + PANEL * x.depth, out.from(row, column),
+                       {slice == 0, slice == slices - 1});
       }
     }
   }
