@@ -30,8 +30,8 @@ from tools import upstream
 from workerpool.audio import BUNDLED_FOLDER
 from workerpool.loadtest.client import Client
 from workerpool.loadtest.texts import STANDARD_SECONDS, standard_texts
-from workerpool.messages import FRAME_SECONDS
 from workerpool.settings import cache_folder
+from workerpool.units import FRAME_SECONDS
 
 FRAMES = 40
 VOICE = "standard"

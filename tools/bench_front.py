@@ -31,9 +31,9 @@ from workerpool import cli, messages
 from workerpool.loadtest.client import Client, Record, poisson_arrivals
 from workerpool.loadtest.playback import listeners_held, play
 from workerpool.loadtest.settings import BUFFER_MS
-from workerpool.messages import FRAME_SAMPLES, FRAME_SECONDS
 from workerpool.pool import Pool
 from workerpool.pool.process import ProcessLink
+from workerpool.units import FRAME_SAMPLES, FRAME_SECONDS
 
 TEXT = "The ferry left at noon, and nobody on the quay thought to wave until it had almost passed the lighthouse."
 FRAMES = 60

@@ -10,7 +10,7 @@ from workerpool.audio import BUNDLED_FOLDER
 from workerpool.engine.host import threads
 from workerpool.engine.piper import PEAK
 from workerpool.engine.piper_voices import load_readers
-from workerpool.messages import SAMPLE_RATE
+from workerpool.units import SAMPLE_RATE
 
 PAUSE = np.zeros(round(0.3 * SAMPLE_RATE), np.float32)
 # Varied sounds and a question, so that the sample shows more than one intonation.

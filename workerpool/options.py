@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Meta
 
 from workerpool.errors import InvalidRequest, TooLarge
-from workerpool.messages import MAX_SECONDS
 from workerpool.settings import CfgScale, Steps, doc
+from workerpool.units import MAX_SECONDS
 
 MAX_TEXT_BYTES = 2**20
 SEEDS = 2**32

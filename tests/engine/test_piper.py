@@ -16,7 +16,8 @@ from tests.support import Daemon
 from workerpool.engine.piper import PiperEngine
 from workerpool.engine.piper_voices import load_readers
 from workerpool.errors import SetupError
-from workerpool.messages import SAMPLE_RATE, Audio, Failed, Finished, Job, Passage, Segment, Turn, Voice
+from workerpool.messages import Audio, Failed, Finished, Job, Passage, Segment, Turn, Voice
+from workerpool.units import SAMPLE_RATE
 
 needs_piper = pytest.mark.skipif(not importlib.util.find_spec("piper"), reason="needs the piper extra")
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from workerpool.engine.costs import Cost, Costs
 from workerpool.engine.scheduler import Read, Scheduler
 from workerpool.engine.task import Task
-from workerpool.messages import FRAME_SECONDS
+from workerpool.units import FRAME_SECONDS
 
 FAST = (0.015, 0.006), (0.005, 0.001)  # Seconds for speaking and for reading: fixed, and for each.
 NEARLY_FULL = (0.046, 0.011), (0.017, 0.001)  # As measured on the benchmark's scaled-down model.

@@ -12,9 +12,10 @@ import msgspec
 
 from tests.support import Daemon, until
 from workerpool.http import HttpSettings, serving
-from workerpool.messages import FRAME_SAMPLES, Accepted, Admitted, Audio, Cancel, Died, Finished, Job, Prefilled, Ready
+from workerpool.messages import Accepted, Admitted, Audio, Cancel, Died, Finished, Job, Prefilled, Ready
 from workerpool.pool import Pool
 from workerpool.settings import Settings
+from workerpool.units import FRAME_SAMPLES
 
 FRAME = b"\x01\x02" * FRAME_SAMPLES
 UPGRADE = {

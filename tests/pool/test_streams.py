@@ -4,7 +4,8 @@ import pytest
 
 from tests.pool.puppets import Puppets
 from workerpool import EngineError, TTSStream
-from workerpool.messages import FRAME_SAMPLES, SAMPLE_BYTES, Finished
+from workerpool.messages import Finished
+from workerpool.units import FRAME_SAMPLES, SAMPLE_BYTES
 
 
 def test_a_reader_who_is_behind_gets_whole_frames():

@@ -1,6 +1,7 @@
 import random
 
-from workerpool.messages import REMEMBERED_VOICES, Cancel, CommandCodec, Job, Voice, decode_command
+from workerpool.messages import Cancel, Job, Voice
+from workerpool.wire import REMEMBERED_VOICES, CommandCodec, decode_command
 
 
 def job(*numbers):

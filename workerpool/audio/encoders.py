@@ -8,7 +8,7 @@ import av
 
 from workerpool.audio.formats import Encoding
 from workerpool.audio.shaper import Shaper, frame_of
-from workerpool.messages import SAMPLE_BYTES
+from workerpool.units import SAMPLE_BYTES
 
 _UNKNOWN_SIZE = 0xFFFFFFFF
 _DS64 = struct.Struct("<4sIQQQI")

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from workerpool.audio.samples import Samples
 from workerpool.errors import InvalidRequest, SetupError
-from workerpool.messages import SAMPLE_RATE
+from workerpool.units import SAMPLE_RATE
 
 log = logging.getLogger("workerpool")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workerpool.errors import InvalidRequest
-from workerpool.messages import SAMPLE_RATE
+from workerpool.units import SAMPLE_RATE
 
 _ANY_RATE = range(8_000, 48_001)
 _MPEG_RATES = (8_000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workerpool.errors import InvalidRequest, SetupError, TooLarge
-from workerpool.messages import SAMPLE_BYTES, SAMPLE_RATE
+from workerpool.units import SAMPLE_BYTES, SAMPLE_RATE
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import math
 import av
 import av.filter
 
-from workerpool.messages import SAMPLE_BYTES, SAMPLE_RATE
+from workerpool.units import SAMPLE_BYTES, SAMPLE_RATE
 
 _BLOCK_BYTES = 800 * SAMPLE_BYTES
 _PADDING = bytes(SAMPLE_RATE // 4 * SAMPLE_BYTES)

@@ -7,13 +7,14 @@ import torch
 
 from workerpool.engine.host import usable_memory
 from workerpool.errors import SetupError
-from workerpool.messages import FRAME_SAMPLES, Start
+from workerpool.messages import Start
 from workerpool.model import kernels, panels
 from workerpool.model.checkpoint import Checkpoint
 from workerpool.model.config import Config
 from workerpool.model.linear import cpu_has_amx, cpu_has_bfloat16
 from workerpool.model.weights import Placement
 from workerpool.settings import cache_folder
+from workerpool.units import FRAME_SAMPLES
 
 PLACES_A_SLOT = 4096
 FEWEST_PLACES = 1024

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from workerpool.errors import InvalidRequest
-from workerpool.messages import FRAME_SAMPLES, SAMPLE_RATE, Job, Turn, Voice
+from workerpool.messages import Job, Turn, Voice
 from workerpool.model import prompt
 from workerpool.model.tokenizer import Tokenizer
+from workerpool.units import FRAME_SAMPLES, SAMPLE_RATE
 
 SPARE_FRAMES = 75  # Ten seconds.
 

@@ -19,13 +19,14 @@ from workerpool.engine.scheduler import Scheduler
 from workerpool.engine.step import Row, Step
 from workerpool.engine.vibevoice import VibeVoiceEngine
 from workerpool.errors import SetupError
-from workerpool.messages import FRAME_SAMPLES, Mode, Ready, Start
+from workerpool.messages import Mode, Ready, Start
 from workerpool.model.attention import Span
 from workerpool.model.source import open_model
 from workerpool.model.tokenizer import Control
 from workerpool.model.vibevoice import VibeVoice
 from workerpool.model.weights import Weights
 from workerpool.settings import Settings, cache_folder
+from workerpool.units import FRAME_SAMPLES
 
 TRIAL_TOKENS, TRIAL_FRAMES = 48, 4
 

@@ -12,22 +12,8 @@ from workerpool.engine.host import threads
 from workerpool.engine.loop import Engine, Report
 from workerpool.engine.piper_voices import Reader, load_readers
 from workerpool.errors import InvalidRequest, SetupError
-from workerpool.messages import (
-    FRAME_SAMPLES,
-    SAMPLE_BYTES,
-    SAMPLE_RATE,
-    Admitted,
-    Audio,
-    Event,
-    Failed,
-    Finished,
-    Job,
-    Prefilled,
-    Ready,
-    Segment,
-    Start,
-    Stats,
-)
+from workerpool.messages import Admitted, Audio, Event, Failed, Finished, Job, Prefilled, Ready, Segment, Start, Stats
+from workerpool.units import FRAME_SAMPLES, SAMPLE_BYTES, SAMPLE_RATE
 
 log = logging.getLogger("workerpool")
 

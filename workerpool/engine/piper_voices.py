@@ -16,8 +16,8 @@ from workerpool.audio import BUNDLED_FOLDER
 from workerpool.audio.samples import Samples
 from workerpool.engine.loop import Report
 from workerpool.errors import SetupError
-from workerpool.messages import SAMPLE_RATE
 from workerpool.text import split_sentences
+from workerpool.units import SAMPLE_RATE
 
 if TYPE_CHECKING:
     from piper import PiperVoice

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from workerpool.engine.generations import Generation, voice_frames
-from workerpool.messages import FRAME_SAMPLES, Voice
+from workerpool.messages import Voice
 from workerpool.model.attention import Span
 from workerpool.model.vibevoice import Histories, VibeVoice, level_voice
+from workerpool.units import FRAME_SAMPLES
 
 MOST_VOICE_FRAMES = 16  # At a time; a frame's activations are large.
 

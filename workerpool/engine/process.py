@@ -14,17 +14,8 @@ from typing import BinaryIO
 from workerpool.engine.host import tune_environment
 from workerpool.engine.loop import HEARTBEAT_SECONDS, Engine, Report, Send, serve
 from workerpool.errors import SetupError, one_line
-from workerpool.messages import (
-    CannotStart,
-    Command,
-    CommandCodec,
-    Event,
-    Loading,
-    Start,
-    encode,
-    read_packet,
-    write_packet,
-)
+from workerpool.messages import CannotStart, Command, Event, Loading, Start
+from workerpool.wire import CommandCodec, encode, read_packet, write_packet
 
 log = logging.getLogger("workerpool")
 

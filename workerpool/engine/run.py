@@ -11,9 +11,10 @@ from workerpool.engine.generations import Generation, control_cap
 from workerpool.engine.prefixes import Prefix
 from workerpool.engine.step import Row
 from workerpool.engine.task import Task
-from workerpool.messages import FRAME_SAMPLES, Job, Segment
+from workerpool.messages import Job, Segment
 from workerpool.model.attention import Span
 from workerpool.model.tokenizer import Control
+from workerpool.units import FRAME_SAMPLES
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from workerpool.engine.costs import Costs
 from workerpool.engine.slack import LONGEST_STEP, LOW, SHARE, STARVED, STARVED_AT_WORST, Slack, find_slack
 from workerpool.engine.task import Task
-from workerpool.messages import FRAME_SECONDS
+from workerpool.units import FRAME_SECONDS
 
 SHORT_PROMPT = 128  # Tokens: a sentence or a paragraph in a known voice.
 TYPICAL_PROMPT = 32

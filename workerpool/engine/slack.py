@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from workerpool.engine.costs import Cost
 from workerpool.engine.task import Task
-from workerpool.messages import FRAME_SECONDS
+from workerpool.units import FRAME_SECONDS
 
 LOW = 0.5  # A listener with fewer seconds than this in hand is about to run dry.
 RESERVE = 1.0  # Seconds of a listener's audio that work which can wait leaves alone.

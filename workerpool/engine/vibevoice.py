@@ -15,22 +15,9 @@ from workerpool.engine.scheduler import Read, Scheduler, Speak
 from workerpool.engine.step import NOT_FINITE, Step
 from workerpool.engine.task import Task
 from workerpool.errors import InvalidRequest
-from workerpool.messages import (
-    FRAME_SAMPLES,
-    SAMPLE_BYTES,
-    SAMPLE_RATE,
-    Admitted,
-    Audio,
-    Ending,
-    Event,
-    Failed,
-    Finished,
-    Job,
-    Prefilled,
-    Ready,
-    Stats,
-)
+from workerpool.messages import Admitted, Audio, Ending, Event, Failed, Finished, Job, Prefilled, Ready, Stats
 from workerpool.model.tokenizer import Control, Tokenizer
+from workerpool.units import FRAME_SAMPLES, SAMPLE_BYTES, SAMPLE_RATE
 
 log = logging.getLogger("workerpool")
 

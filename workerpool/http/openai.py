@@ -14,9 +14,9 @@ from workerpool.http.errors import json_reply, problem_of
 from workerpool.http.fields import read_json
 from workerpool.http.front import CALL, FRONT
 from workerpool.http.replies import send_audio, send_stream
-from workerpool.messages import FRAME_SAMPLES
 from workerpool.options import Options
 from workerpool.pool import Request
+from workerpool.units import FRAME_SAMPLES
 
 routes = web.RouteTableDef()
 

@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 
 from workerpool.loadtest.calling import CONNECT_SECONDS, TIMEOUT, base_address, complaint, key_headers
-from workerpool.messages import SAMPLE_BYTES, SAMPLE_RATE
+from workerpool.units import SAMPLE_BYTES, SAMPLE_RATE
 
 
 class Record(msgspec.Struct):

@@ -17,8 +17,8 @@ from workerpool.loadtest.rung import describe, ladder, summarise
 from workerpool.loadtest.settings import LoadSettings
 from workerpool.loadtest.terminal import Terminal
 from workerpool.loadtest.texts import STANDARD_SECONDS, ample_seconds, standard_texts
-from workerpool.messages import SAMPLE_BYTES, SAMPLE_RATE
 from workerpool.settings import Settings
+from workerpool.units import SAMPLE_BYTES, SAMPLE_RATE
 
 WARM_UP_SECONDS = 1.0
 POLL_SECONDS = 0.5

@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
-from workerpool.messages import FRAME_SAMPLES, MAX_SECONDS, SAMPLE_RATE, Turn
+from workerpool.messages import Turn
+from workerpool.units import FRAME_SAMPLES, MAX_SECONDS, SAMPLE_RATE
 
 STANDARD_SECONDS = 5.34  # 40 frames.
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from workerpool.errors import SetupError
-from workerpool.messages import FRAME_SAMPLES
+from workerpool.units import FRAME_SAMPLES
 
 Json = dict[str, Any]
 

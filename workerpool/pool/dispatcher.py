@@ -6,10 +6,11 @@ from collections.abc import Callable
 import msgspec
 
 from workerpool.errors import Cancelled, EngineError, InvalidRequest, QueueFull, TTSError, Unavailable
-from workerpool.messages import SAMPLE_RATE, Accepted, Admitted, Audio, Cancel, Failed, Finished, Pause, Prefilled
+from workerpool.messages import Accepted, Admitted, Audio, Cancel, Failed, Finished, Pause, Prefilled
 from workerpool.pool.request import Request, State
 from workerpool.pool.worker import Worker
 from workerpool.settings import Settings
+from workerpool.units import SAMPLE_RATE
 
 # Seconds of unread audio at which a stream is paused, and at which it goes on.
 PAUSE_AT, RESUME_AT = 30, 15

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from workerpool.audio import Encoding, VoiceLibrary
-from workerpool.messages import FRAME_SAMPLES, SAMPLE_RATE, Job, Turn, Voice
+from workerpool.messages import Job, Turn, Voice
 from workerpool.options import SEEDS, Options
 from workerpool.settings import Settings
 from workerpool.text import Script, parse_script
+from workerpool.units import FRAME_SAMPLES, SAMPLE_RATE
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from typing import BinaryIO, cast
 
 import msgspec
 
-from workerpool.messages import Command, CommandCodec, Died, Event, Start, decode_events, read_packet, write_packet
+from workerpool.messages import Command, Died, Event, Start
+from workerpool.wire import CommandCodec, decode_events, read_packet, write_packet
 
 # -P keeps the user's working directory from shadowing our imports.
 WORKER_COMMAND = (sys.executable, "-P", "-m", "workerpool.engine")

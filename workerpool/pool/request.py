@@ -14,9 +14,10 @@ import msgspec
 
 from workerpool.audio import FileEncoder
 from workerpool.errors import Cancelled, RanAway, TTSError
-from workerpool.messages import FRAME_SAMPLES, SAMPLE_BYTES, SAMPLE_RATE, Finished, Job
+from workerpool.messages import Finished, Job
 from workerpool.pool.doorbell import Doorbell
 from workerpool.pool.order import Order
+from workerpool.units import FRAME_SAMPLES, SAMPLE_BYTES, SAMPLE_RATE
 
 SECOND = SAMPLE_RATE * SAMPLE_BYTES
 TAKE_BYTES = SECOND - SECOND % (FRAME_SAMPLES * SAMPLE_BYTES)  # A reader who stops early has whole frames.

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from workerpool.audio import Encoding, FileEncoder
 from workerpool.errors import TTSError
-from workerpool.messages import SAMPLE_BYTES, SAMPLE_RATE
+from workerpool.units import SAMPLE_BYTES, SAMPLE_RATE
 
 
 class Recording:

@@ -5,9 +5,10 @@ from typing import TypeVar
 
 import ray
 
-from workerpool.messages import CommandCodec, Died, Start, encode
+from workerpool.messages import Died, Start
 from workerpool.pool.process import ProcessLink
 from workerpool.pool.ray.shares import Resources, settle
+from workerpool.wire import CommandCodec, encode
 
 T = TypeVar("T")
 

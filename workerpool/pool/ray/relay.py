@@ -13,9 +13,10 @@ from typing import Any, NoReturn
 
 import ray
 
-from workerpool.messages import Died, Loading, Start, decode_command, encode, read_packet, write_packet
+from workerpool.messages import Died, Loading, Start
 from workerpool.pool.ray.actor import WorkerActor, take_all
 from workerpool.pool.ray.shares import demand
+from workerpool.wire import decode_command, encode, read_packet, write_packet
 
 log = logging.getLogger("workerpool")
 
