@@ -21,6 +21,8 @@ from tests.fixtures.readback.reader import read
 
 FIXTURES = Path(__file__).parent / "fixtures"
 READBACK = FIXTURES / "readback" / "checkpoint"
+REALTIME_READBACK = FIXTURES / "realtime" / "readback" / "checkpoint"
+REALTIME_VOICES = FIXTURES / "realtime" / "readback" / "voices"  # hz100.pt to hz6400.pt
 TONES = {"a": 200, "b": 400, "c": 1600, "d": 3200}
 
 

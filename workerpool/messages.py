@@ -1,48 +1,78 @@
 """The plain data that crosses between the front process and a worker."""
 
+import math
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
 
 from workerpool.settings import Settings
-from workerpool.units import MAX_SECONDS, SAMPLE_RATE
 
 Role = Literal["direct", "prefill", "decode"]
 Mode = Literal["eager", "compiled", "cuda_graph"]
-# The model finished; the caller's own `max_seconds` was reached; or the run-away guard cut it short.
-Ending = Literal["stop", "limit", "guard"]
+
+SPARE_FRAMES = 75  # The run-away guard allows ten seconds beyond what the text could need.
 
 
 class Turn(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    speaker: int  # An index into the job's voices.
+    speaker: int  # An index into the voices.
     text: str  # One line.
-
-    @property
-    def frame_cap(self) -> int:
-        """More frames than any sane reading needs: one a byte, four a digit, and a breath."""
-        return len(self.text.encode()) + 3 * sum(map(str.isdigit, self.text)) + 4
-
-
-class Passage(msgspec.Struct, frozen=True, array_like=True):
-    """Turns that are spoken in one go, then silence. Either may be absent."""
-
-    turns: list[Turn]
-    pause: float = 0.0
 
 
 class Voice(msgspec.Struct, frozen=True):
+    """`data` is float32 mono samples for a recording, and safetensors for a prompt: see `PromptShape`."""
+
     name: str
-    digest: str  # Of the samples: the key of every cache.
-    samples: bytes  # float32, mono, at SAMPLE_RATE.
+    digest: str  # Of the data: the key of every cache.
+    data: bytes
+    positions: int  # How much of the context it takes: a recording's frames, or a prompt's positive branch.
     bundled: bool = False
 
 
 class Segment(msgspec.Struct, frozen=True, array_like=True):
-    """Samples between two of the model's marks. `turn` counts over the job, and is None unless the marks match."""
+    """A job's samples between two of the model's marks. `turn` is None unless there is one mark for each turn."""
 
     start: int
     end: int
     turn: int | None
+
+
+class PromptShape(msgspec.Struct, frozen=True):
+    """The sizes that a voice prompt must have to fit a model. A prompt is these float32 tensors:
+
+    lower               [lower_layers, 2, positions, kv_heads, head_size], keys then values
+    positive, negative  [upper_layers, 2, positions, kv_heads, head_size], each with its own positions
+    negative_hidden     [hidden]
+    """
+
+    lower_layers: int
+    upper_layers: int
+    kv_heads: int
+    head_size: int
+    hidden: int
+
+
+class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
+    """What the loaded model can do. The front goes by this, and never asks which model runs."""
+
+    context: int  # Positions that one job may take for its voices, text tokens, turns and frames.
+    speakers: int  # The most voices in one job.
+    voices: Literal["recordings", "prompts", "bundled"]
+    steps: int  # The defaults for requests.
+    cfg_scale: float
+    turn_positions: int = 0  # What a turn takes beyond its text and frames.
+    frames_per_byte: float = 1.0  # More than any sane reading needs.
+    takes_pieces: bool = False  # Whether a job's text may arrive by `Append`.
+    prompt_shape: PromptShape | None = None
+    own_voice: Voice | None = None  # The default voice, for a model that comes with one.
+
+    def turn_frames(self, text: str) -> int:
+        """The most frames that a turn may need. A digit is read as a word, and a turn ends with a breath."""
+        return math.ceil(self.frames_per_byte * len(text.encode())) + 3 * sum(map(str.isdigit, text)) + 4
+
+    def guard_frames(self, turns: Iterable[Turn]) -> int:
+        """The length past which a generation has run away."""
+        return SPARE_FRAMES + sum(self.turn_frames(turn.text) for turn in turns)
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -56,31 +86,35 @@ class Start(Message, frozen=True):
     settings: Settings
     role: Role
     device: str
-    place: int  # Which of the workers on this device it is,
-    sharers: int  # and how many they are.
+    rank: int  # Its number among the workers on this device.
+    sharers: int  # How many workers are on this device.
 
 
-class Job(Message, frozen=True):
-    """One take of one request."""
+class Job(Message, frozen=True, kw_only=True):
+    """One generation. If the model takes one speaker, it has one turn."""
 
     id: int
-    passages: list[Passage]
-    voices: list[Voice]
+    turns: list[Turn]
+    voices: list[Voice]  # Only those that speak.
     seed: int
     cfg_scale: float
     steps: int
-    max_samples: int | None  # The caller's own limit, which replaces the run-away guard.
-    live: bool  # Somebody is listening as it is made.
-    speed: float = 1.0  # At which they play it.
-    kv: bytes | None = None  # From a prefill worker: the first generation's prompt, as safetensors.
+    max_frames: int  # It ends here, or where the context does.
+    required_frames: int  # It is refused, as the caller's fault, unless this many frames fit after its prompt.
+    listener: bool = False  # Somebody plays the audio as it comes.
+    speed: float = 1.0  # Of that playback.
+    buffered_seconds: float = 0.0  # Playback that the listener still has from earlier jobs and pauses.
+    final: bool = True  # False if more text will come by `Append`.
+    kv: bytes | None = None  # Its prefilled blocks, from a prefill worker.
 
-    @property
-    def sample_limit(self) -> int:
-        return self.max_samples or MAX_SECONDS * SAMPLE_RATE
 
-    @property
-    def ending_at_limit(self) -> Ending:
-        return "limit" if self.max_samples else "guard"
+class Append(Message, frozen=True):
+    """More text for a job's turn, added exactly as it is. It may be cut anywhere, and may be empty."""
+
+    id: int
+    text: str
+    final: bool
+    max_frames: int  # For all its text so far.
 
 
 class Cancel(Message, frozen=True):
@@ -92,7 +126,7 @@ class Pause(Message, frozen=True):
     paused: bool
 
 
-Command = Start | Job | Cancel | Pause
+Command = Start | Job | Append | Cancel | Pause
 
 
 # From a worker to the front
@@ -107,8 +141,8 @@ class Ready(Message, frozen=True):
     pid: int
     device: str
     mode: Mode
-    max_turn_frames: int | None = None  # No turn with a greater `frame_cap` can ever fit.
-    bundled_voices_only: bool = False
+    model: Capabilities
+    frame_seconds: float = 0.0  # Measured: one frame for one request.
 
 
 class CannotStart(Message, frozen=True):
@@ -116,26 +150,26 @@ class CannotStart(Message, frozen=True):
 
 
 class Died(Message, frozen=True):
-    """The last word, from whatever watched the worker."""
+    """Sent by whatever watched the worker's process, after its last event."""
 
     reason: str
-    killed: bool = False  # From outside, or with its machine, which is rarely a request's doing.
+    killed: bool = False  # From outside, or with its machine, which is rarely a job's fault.
 
 
 class Accepted(Message, frozen=True):
-    """Sent before any work on the job, so that only a job that was there is blamed for a crash."""
+    """Sent before any work on the job, so that only a job that had arrived is blamed for a crash."""
 
     id: int
 
 
 class Admitted(Message, frozen=True):
-    """The job has its memory, and work on it begins."""
+    """The job has its blocks, and work on it begins."""
 
     id: int
 
 
 class Prefilled(Message, frozen=True):
-    """The job's first prompt is read. A prefill worker attaches the KV, and its part ends here."""
+    """The job's prompt is in the KV. A prefill worker attaches the blocks, and is done with the job."""
 
     id: int
     prompt_tokens: int
@@ -149,7 +183,7 @@ class Audio(Message, frozen=True):
 
 class Finished(Message, frozen=True):
     id: int
-    ending: Ending
+    ending: Literal["stop", "length"]  # The model ended, or it was cut at `max_frames` or the end of the context.
     segments: list[Segment]
 
 
@@ -160,7 +194,7 @@ class Failed(Message, frozen=True):
 
 
 class Stats(Message, frozen=True):
-    """One step's figures; the counts are since the last report."""
+    """One step's figures. The cache counts are since the last report."""
 
     rows: int = 0
     frame_seconds: float = 0.0

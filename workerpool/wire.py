@@ -14,17 +14,17 @@ encode = msgspec.msgpack.encode
 decode_command = msgspec.msgpack.Decoder[Command](Command).decode
 decode_events = msgspec.msgpack.Decoder(list[Event]).decode
 
-REMEMBERED_VOICES = 16  # Of at most 2.9 MB each.
+REMEMBERED_VOICES = 16  # Of a few megabytes each.
 
 
 class CommandCodec:
-    """One end of a link, over which a voice's samples travel only when the other end lacks them.
+    """One end of a link, over which a voice's data travels only when the other end lacks it.
 
-    Both ends see the same voices in the same order, so they forget the same ones without a word about it.
+    Both ends see the same voices in the same order, so they forget the same ones with no message.
     """
 
     def __init__(self) -> None:
-        self._samples: OrderedDict[str, bytes] = OrderedDict()  # By digest, the least recently used first.
+        self._data: OrderedDict[str, bytes] = OrderedDict()  # By digest, the least recently used first.
 
     def encode(self, command: Command) -> bytes:
         return encode(self._with_voices(command, self._leave_out))
@@ -33,25 +33,25 @@ class CommandCodec:
         return self._with_voices(decode_command(packet), self._fill_in)
 
     def _leave_out(self, voice: Voice) -> bytes:
-        known = voice.digest in self._samples
+        known = voice.digest in self._data
         self._remember(voice.digest, b"")
-        return b"" if known else voice.samples
+        return b"" if known else voice.data
 
     def _fill_in(self, voice: Voice) -> bytes:
-        return self._remember(voice.digest, voice.samples)
+        return self._remember(voice.digest, voice.data)
 
-    def _remember(self, digest: str, samples: bytes) -> bytes:
-        samples = self._samples.setdefault(digest, samples)
-        self._samples.move_to_end(digest)
-        if len(self._samples) > REMEMBERED_VOICES:
-            self._samples.popitem(last=False)
-        return samples
+    def _remember(self, digest: str, data: bytes) -> bytes:
+        data = self._data.setdefault(digest, data)
+        self._data.move_to_end(digest)
+        if len(self._data) > REMEMBERED_VOICES:
+            self._data.popitem(last=False)
+        return data
 
     @staticmethod
-    def _with_voices(command: Command, samples_of: Callable[[Voice], bytes]) -> Command:
+    def _with_voices(command: Command, data_of: Callable[[Voice], bytes]) -> Command:
         if not isinstance(command, Job):
             return command
-        voices = [msgspec.structs.replace(voice, samples=samples_of(voice)) for voice in command.voices]
+        voices = [msgspec.structs.replace(voice, data=data_of(voice)) for voice in command.voices]
         return msgspec.structs.replace(command, voices=voices)
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from workerpool.audio.samples import MAX_SAMPLE_BYTES, load_sample
 from workerpool.messages import Voice
+from workerpool.units import FRAME_SAMPLES
 
 _CAPACITY = 32  # Voices, of at most 2.9 MB each.
 # File times are coarse, so a file this fresh could change again and keep them. Its content is compared instead.
@@ -43,7 +44,8 @@ class VoiceCache:
                 voice = entry.voice
             else:
                 samples = load_sample(data).tobytes()
-                voice = Voice(file.stem, hashlib.sha256(samples).hexdigest(), samples, bundled)
+                frames = -(-len(samples) // (4 * FRAME_SAMPLES))
+                voice = Voice(file.stem, hashlib.sha256(samples).hexdigest(), samples, frames, bundled)
             self._keep(file, _Entry(stamp if settled else None, content, voice))
         return voice
 

@@ -7,7 +7,7 @@ import msgspec
 import regex
 
 from workerpool.errors import InvalidRequest
-from workerpool.messages import Passage, Turn
+from workerpool.messages import Turn
 from workerpool.text.breaks import split_turn
 from workerpool.text.cleaning import clean, has_words
 from workerpool.text.labels import Label, Voices, Who, disarm_turn, find_labels, label_of, who_is
@@ -23,6 +23,13 @@ _LENGTH = r"(?P<amount>-?(?:[0-9]++(?:[.,][0-9]{1,20})?|\.[0-9]{1,20})) ?(?:(?P<
 _PAUSE = regex.compile(
     rf"""\[ ?pause ?[:=]? ?{_LENGTH} ?\]|<break time ?= ?["']?{_LENGTH}["']? ?/?>(?: ?</break>)?""", regex.IGNORECASE
 )
+
+
+class Passage(msgspec.Struct, frozen=True):
+    """Turns with no pause between them, then silence. Either may be absent."""
+
+    turns: list[Turn]
+    pause: float = 0.0
 
 
 class Speaker(msgspec.Struct, frozen=True):

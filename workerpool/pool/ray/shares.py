@@ -30,4 +30,4 @@ def settle(start: Start, wanted: Resources, node: Resources) -> Start:
         device, room = "cpu" if start.device == "auto" else start.device, int(node["CPU"] // wanted["CPU"])
     # A node that offers roles is laid out for workers, and those of other fronts will fill it.
     sharers = room if start.settings.ray_roles else min(room, start.sharers)
-    return msgspec.structs.replace(start, device=device, place=start.place % sharers, sharers=sharers)
+    return msgspec.structs.replace(start, device=device, rank=start.rank % sharers, sharers=sharers)
