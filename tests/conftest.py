@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 from pathlib import Path
 from unittest import mock
 
@@ -29,6 +30,15 @@ def pytest_runtest_setup(item):
 def private_data_folder(tmp_path_factory):
     """No test sees or changes the user's own voice library."""
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_voice_downloads():
+    """No test, nor any daemon that it starts, reaches out for an official voice: the mirror refuses connections."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        os.environ["WORKERPOOL_VOICE_MIRROR"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,7 +21,7 @@ def sample(hz, format="WAV"):
 
 
 def pitch(voice):
-    return pitch_of(np.frombuffer(voice.samples, np.float32))
+    return pitch_of(np.frombuffer(voice.data, np.float32))
 
 
 def names_of(voices):
@@ -61,7 +61,7 @@ def test_bundled_voices_need_no_folder(tmp_path):
     for name in BUNDLED:
         samples, rate = soundfile.read(BUNDLED_FOLDER / f"{name}.wav", dtype="float32")
         assert rate == RATE and 8 < len(samples) / RATE < 13
-        assert library.get(name).samples == samples.tobytes()
+        assert library.get(name).data == samples.tobytes()
         assert library.get(name).bundled
     assert contents(tmp_path) == []
 
@@ -90,7 +90,7 @@ def test_the_stored_format(tmp_path):
 def test_storing_loses_nothing(library):
     data = sound_file(np.pad(tone(2, rate=44_100), 44_100), 44_100, "PCM_24")
     library.add("हिन्दी", data, CONSENT)
-    assert library.get("हिन्दी").samples == load_sample(data).tobytes()
+    assert library.get("हिन्दी").data == load_sample(data).tobytes()
 
 
 def test_files_put_there_by_hand(library, tmp_path):

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import regex
@@ -19,21 +20,33 @@ from workerpool.units import SAMPLE_RATE
 
 log = logging.getLogger("workerpool")
 
+Kind = Literal["recording", "prompt"]
+KINDS: tuple[Kind, ...] = ("recording", "prompt")
+
 # Where files share a name, the earliest extension wins. So writing NAME.wav replaces a voice in one step.
-EXTENSIONS = (
-    *("wav", "flac", "aiff", "aif", "caf", "w64", "au", "m4a", "mp4", "mp3"),
-    *("ogg", "oga", "opus", "webm", "weba", "mka", "aac", "wma", "amr", "3gp"),
-)
+_EXTENSIONS = {
+    "recording": (
+        *("wav", "flac", "aiff", "aif", "caf", "w64", "au", "m4a", "mp4", "mp3"),
+        *("ogg", "oga", "opus", "webm", "weba", "mka", "aac", "wma", "amr", "3gp"),
+    ),
+    "prompt": ("pt",),
+}
+# NAME.pt.consent.txt would not do for a prompt: it belongs to a recording that is named NAME.pt.
+_CONSENT_SUFFIX = {"recording": ".consent.txt", "prompt": ".pt-consent.txt"}
 _NEW_NAME = regex.compile(r"\w([\w .-]{0,62}\w)?")
 _MAX_NAME_BYTES = 200
 _MAX_CONSENT = 10_000
 
 
 class VoiceFolder:
-    """Names are looked up in the listing, never joined to a path, unless they pass as new names."""
+    """The folder's voices of one kind.
 
-    def __init__(self, path: Path) -> None:
+    Names are looked up in the listing, never joined to a path, unless they pass as new names.
+    """
+
+    def __init__(self, path: Path, kind: Kind) -> None:
         self.path = path
+        self._extensions, self._consent_suffix = _EXTENSIONS[kind], _CONSENT_SUFFIX[kind]
 
     def names(self) -> set[str]:
         return {name for name, _ in self._samples()}
@@ -41,13 +54,13 @@ class VoiceFolder:
     def files(self, name: str) -> list[Path]:
         """The samples that bear this name, with the one that counts first."""
         files = [file for found, file in self._samples(name) if found == name]
-        return sorted(files, key=lambda file: (EXTENSIONS.index(file.suffix[1:].lower()), file.suffix.swapcase()))
+        return sorted(files, key=lambda file: (self._extensions.index(file.suffix[1:].lower()), file.suffix.swapcase()))
 
-    def write(self, name: str, samples: Samples, consent: str) -> None:
-        sample, statement = self.path / f"{name}.wav", self._consent_file(name)
+    def write(self, name: str, data: bytes, consent: str) -> None:
+        sample, statement = self.path / f"{name}.{self._extensions[0]}", self._consent_file(name)
         with self._changing():
             # Both are on disk before either is in place, so a full disk changes nothing.
-            with self._staged(_wav(samples)) as new_sample, self._staged(consent.encode()) as new_statement:
+            with staged(self.path, data) as new_sample, staged(self.path, consent.encode()) as new_statement:
                 new_statement.replace(statement)
                 new_sample.replace(sample)
             for file in self.files(name):
@@ -77,12 +90,14 @@ class VoiceFolder:
             return
         for entry in entries:
             name, _, extension = entry.rpartition(".")
-            is_sample = name and extension.lower() in EXTENSIONS and not name.startswith(".") and _is_unicode(name)
+            is_sample = (
+                name and extension.lower() in self._extensions and not name.startswith(".") and _is_unicode(name)
+            )
             if is_sample and os.path.isfile(file := self.path / entry):  # noqa: PTH113 (never raises)
                 yield name, file
 
     def _consent_file(self, name: str) -> Path:
-        return self.path / f"{name}.consent.txt"
+        return self.path / f"{name}{self._consent_suffix}"
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -95,17 +110,19 @@ class VoiceFolder:
             cause = error.strerror or "it is locked"
             raise SetupError(f"Cannot change the voice folder ({cause}); fix it, or give --voices another.") from None
 
-    @contextmanager
-    def _staged(self, data: bytes) -> Iterator[Path]:
-        path = self.path / f".{uuid.uuid4().hex}.tmp"
-        try:
-            with path.open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            yield path
-        finally:
-            path.unlink(missing_ok=True)
+
+@contextmanager
+def staged(folder: Path, data: bytes) -> Iterator[Path]:
+    """A hidden file that holds all the data, for the block to rename."""
+    path = folder / f".{uuid.uuid4().hex}.tmp"
+    try:
+        with path.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def check_entry(name: str, consent: str) -> None:
@@ -127,7 +144,7 @@ def _is_unicode(text: str) -> bool:
     return not regex.search(r"\p{Surrogate}", text)
 
 
-def _wav(samples: Samples) -> bytes:
+def wav_of(samples: Samples) -> bytes:
     """16-bit where that loses nothing, else floating point."""
     whole = (samples * 32768).clip(-32768, 32767).astype(np.int16)
     exact = np.array_equal(whole / 32768, samples)
