@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import heard
+from tests.support import REALTIME_VOICES, heard
 from workerpool.cli import main
 
 CONSENT = "Zoë agreed in writing."
@@ -64,3 +64,16 @@ def test_consent_may_come_from_the_environment(voices, tones, tmp_path, monkeypa
     monkeypatch.setenv("WORKERPOOL_CONSENT", CONSENT)
     assert voices("add", "ann", tones / "b.wav", "--voices", tmp_path)[0] == 0
     assert (tmp_path / "ann.consent.txt").read_text() == CONSENT
+
+
+def test_a_name_with_both_kinds_of_file(voices, tones, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKERPOOL_VOICES", str(tmp_path))
+    for name, file in ("ann", tones / "b.wav"), *((name, REALTIME_VOICES / "hz400.pt") for name in ("ann", "bo")):
+        assert voices("add", name, file, "--consent", CONSENT)[0] == 0
+    assert voices() == (0, ["ann", "bo", "hazel", "ivy", "oak", "rowan"])
+    assert voices("list", "--kind", "recording") == (0, ["ann", "hazel", "ivy", "oak", "rowan"])
+    assert voices("list", "--kind", "prompt")[1][:5] == ["ann", "bo", "de-Spk0_man", "de-Spk1_woman", "en-Carter_man"]
+    status, [line] = voices("remove", "ann")
+    assert (status, "--kind" in line) == (2, True)
+    assert voices("remove", "ann", "--kind", "recording")[0] == voices("remove", "bo")[0] == 0
+    assert sorted(file.name for file in tmp_path.glob("[a-z]*")) == ["ann.pt", "ann.pt-consent.txt"]

@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from workerpool.audio import MAX_SAMPLE_BYTES, VoiceLibrary
-from workerpool.audio.folder import check_entry
+from workerpool.audio.folder import KINDS, Kind, check_entry
 from workerpool.cli.flags import add_flags, settings_from, variable_of
 from workerpool.cli.remote import Remote
 from workerpool.errors import SetupError
@@ -26,13 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     listing = actions.add_parser("list", help="Print the names, one a line (the default).", allow_abbrev=False)
     adding = actions.add_parser("add", help="Add a voice, or replace the one of that name.", allow_abbrev=False)
     adding.add_argument("name")
-    adding.add_argument("sample", type=Path, help="An audio file: about 10 seconds of one person.")
+    adding.add_argument("sample", type=Path, help="An audio file with about 10 seconds of one person, or a .pt.")
     consent = os.environ.get(variable_of("consent"))
     adding.add_argument(
         "--consent", default=consent, required=not consent, metavar="STATEMENT", help="Who agreed to this use."
     )
     removing = actions.add_parser("remove", help="Delete a voice and its consent statement.", allow_abbrev=False)
     removing.add_argument("name")
+    parser.set_defaults(kind=None)
+    listing.add_argument("--kind", choices=KINDS, help="List only the recordings, or only the .pt prompts.")
+    removing.add_argument("--kind", choices=KINDS, help="Which file to delete, if the name has both.")
     for each in parser, listing, adding, removing:
         add_flags(each, Settings, skip=_ENGINE_FLAGS)
         add_flags(each, Remote)
@@ -42,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
     remote = settings_from(args, Remote)
     if remote.url and hasattr(args, "voices"):
         raise SetupError("--voices names a folder here and --url a server; keep one")
+    if remote.url and args.kind:
+        raise SetupError("--kind is for a folder here; a server uses the kind that its model takes")
     folder = settings_from(args, Settings, skip=_ENGINE_FLAGS).voices_folder
     library = _ServersLibrary(remote) if remote.url else VoiceLibrary(folder)
     match args.action:
@@ -49,10 +54,10 @@ def run(args: argparse.Namespace) -> int:
             library.add(args.name, _read_sample(args.sample), args.consent)
             print(f"Added {args.name} to {remote.url or folder}")
         case "remove":
-            library.remove(args.name)
+            library.remove(args.name, args.kind)
             print(f"Removed {args.name} from {remote.url or folder}")
         case _:
-            print(*sorted(library.names()), sep="\n")
+            print(*sorted(library.names(args.kind)), sep="\n")
     return 0
 
 
@@ -68,7 +73,7 @@ class _ServersLibrary:
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
 
-    def names(self) -> list[str]:
+    def names(self, _kind: Kind | None) -> list[str]:
         async def ask() -> Voices:
             async with self._remote.call("GET", ROUTE) as reply:
                 return msgspec.json.decode(await reply.read(), type=Voices)
@@ -81,7 +86,7 @@ class _ServersLibrary:
         form.add_field("audio_sample", data, filename="sample")
         asyncio.run(self._change("POST", ROUTE, form))
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str, _kind: Kind | None) -> None:
         asyncio.run(self._change("DELETE", f"{ROUTE}/{quote(name, safe='', errors='surrogateescape')}"))
 
     async def _change(self, method: str, path: str, form: aiohttp.FormData | None = None) -> None:

@@ -51,8 +51,8 @@ export class AddVoice {
     setText($("voice-error"), "");
     player.pause();
     URL.revokeObjectURL(player.src);
-    player.hidden = !sample;
-    if (sample) player.src = URL.createObjectURL(sample);
+    player.hidden = !sample || /\.pt$/i.test(label); // A voice prompt has no sound to play.
+    if (!player.hidden) player.src = URL.createObjectURL(sample);
   }
 
   async #record() {

@@ -39,13 +39,13 @@ export class Cast {
     this.#render();
   }
 
-  /** Each row's voice: the user's choice, or else the first in the server's list that nobody has. */
+  /** Each row's voice: the user's choice, or else the first in the server's list that nobody has. A short list repeats. */
   #assigned() {
     const choice = (index) => (this.voices.includes(this.#chosen[index]) ? this.#chosen[index] : undefined);
     if (!this.#labels.length) return [choice(0) ?? DEFAULT];
     const chosen = this.#labels.map((_, index) => choice(index));
     const spare = this.voices.filter((voice) => !chosen.includes(voice));
-    return chosen.map((voice) => voice ?? spare.shift());
+    return chosen.map((voice, index) => voice ?? spare.shift() ?? this.voices[index % this.voices.length]);
   }
 
   #render() {

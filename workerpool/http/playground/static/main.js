@@ -13,6 +13,7 @@ import { Settings } from "./settings.js";
 import { watchServer } from "./strip.js";
 
 let errorSource;
+let latestVoices;
 const request = () => ({ text: $("text").value, voice: cast.voice, ...settings.options });
 
 const code = new CodeCard();
@@ -59,7 +60,11 @@ function speak() {
 }
 
 async function loadVoices(added) {
-  cast.setVoices(await api.voices(), added);
+  // The list changes once the model is known, so a late answer to an earlier call must not win.
+  const asked = (latestVoices = api.voices());
+  const voices = await asked;
+  if (asked !== latestVoices && !added) return;
+  cast.setVoices(voices, added);
   previews.forget();
   refresh();
 }
