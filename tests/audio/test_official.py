@@ -161,3 +161,10 @@ def test_an_unreachable_host_is_left_alone_for_a_while(library, mirror, offline,
     assert names_of(library.cast([None])) == ["ann"]
     assert library.get("nova").name == "en-Emma_woman"
     assert mirror.asked == ["en-Emma_woman"]
+    mirror.slow.add("en-Carter_man")
+    with without_waiting():
+        with pytest.raises(Downloading):
+            library.get("en-Carter_man")
+        assert names_of(library.cast([None])) == ["ann"]
+    mirror.go_on.set()
+    assert library.cast(["en-Carter_man"]) == library.cast([None])

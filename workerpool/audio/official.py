@@ -104,6 +104,7 @@ class OfficialVoices:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._fetches: dict[str, _Fetch] = {}
+        self._failed: set[str] = set()
 
     def get(self, name: str) -> Voice:
         with self._lock:
@@ -124,13 +125,15 @@ class OfficialVoices:
         return fetch.voice
 
     def has_failed(self, name: str) -> bool:
-        fetch = self._fetches.get(name)
-        return bool(fetch and fetch.failure)
+        """It stays true during a later attempt, until that one succeeds."""
+        return name in self._failed
 
     def _run(self, name: str, fetch: _Fetch) -> None:
         try:
             fetch.voice = load_prompt(name, _read_cached(name) or self._download(name, fetch))
+            self._failed.discard(name)
         except Exception as error:  # Whatever went wrong, nobody may be left waiting.
+            self._failed.add(name)
             fetch.retry_at = fetch.retry_at or time.monotonic() + _RETRY_SECONDS
             fetch.failure = error if isinstance(error, _Failure) else _Failure(type(error).__name__)
         fetch.finished.set_result(None)
