@@ -28,9 +28,9 @@ class TTSRequest:
         self._request = request
         self._encoding = threading.Lock()
         self._file: tuple[bytes, float] | None = None
-        self.text = request.order.options.text
+        self.text = request.prepared.options.text
         self.request_id = request.request_id
-        self.seed = request.job.seed
+        self.seed = request.seed
         self.result_event = request.ended
 
     @property
@@ -90,21 +90,24 @@ class TTSStream:
 
     def __iter__(self) -> Iterator[bytes]:
         with self._reading():
-            yield from filter(self._wanted, encoded(self._request))
+            for chunk in encoded(self._request):
+                if self._cancelled:
+                    return
+                if chunk:
+                    yield chunk
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         with self._reading():
             async for chunk in encoded_async(self._request, asyncio.to_thread):
-                if self._wanted(chunk):
+                if self._cancelled:
+                    return
+                if chunk:
                     yield chunk
 
     def cancel(self) -> None:
         """End the loop, without an error and without the audio that is made but not yet read."""
         self._cancelled = True
         self._request.cancel()
-
-    def _wanted(self, chunk: bytes) -> bool:
-        return bool(chunk) and not self._cancelled
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -129,8 +132,8 @@ class TTSServer:
         self,
         num_workers: int | None = _DEFAULT.workers,
         batch_per_worker: int = _DEFAULT.batch_per_worker,
-        ddpm_steps: int = _DEFAULT.ddpm_steps,
-        cfg_scale: float = _DEFAULT.cfg_scale,
+        ddpm_steps: int | None = _DEFAULT.ddpm_steps,
+        cfg_scale: float | None = _DEFAULT.cfg_scale,
         model_path: str | os.PathLike[str] = _DEFAULT.model,
         voice_path: str | os.PathLike[str] | None = _DEFAULT.voice,
         compile_model: bool = True,

@@ -58,14 +58,16 @@ def convert_flags(values: dict[str, Any], struct: type[S]) -> S:
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What the pool and its workers need. The HTTP front and the load test declare their own options."""
 
-    model: Annotated[str, doc("Hub name or folder, `random` for capacity tests, or `piper`.")] = (
+    model: Annotated[str, doc("Hub name or folder, `random` or `random-realtime` for capacity tests, or `piper`.")] = (
         "microsoft/VibeVoice-1.5B"
     )
     workers: Annotated[Workers | None, doc("Worker processes. Default: one per device.")] = None
     batch_per_worker: Annotated[Count, doc("Most requests that one worker advances in a step.")] = 32
     max_wait_ms: Annotated[float, Meta(ge=0, le=60_000), doc("How long an idle worker collects a batch.")] = 5
-    ddpm_steps: Annotated[Steps, doc("Default diffusion steps a frame.")] = 10
-    cfg_scale: Annotated[CfgScale, doc("Default guidance scale.")] = 1.3
+    ddpm_steps: Annotated[
+        Steps | None, doc("Diffusion steps a frame, unless a request says. Default: the model's.")
+    ] = None
+    cfg_scale: Annotated[CfgScale | None, doc("Guidance scale, unless a request says. Default: the model's.")] = None
     no_compile: Annotated[bool, doc("Run eagerly.")] = False
     device: Annotated[str, doc("`cpu`, `mps`, `cuda:1`, a list of those, or `auto` for the first GPU if any.")] = "auto"
     dtype: Annotated[

@@ -10,9 +10,10 @@ import uuid
 
 import msgspec
 
+from tests.pool.puppets import LONG_FORM
 from tests.support import Daemon, until
 from workerpool.http import HttpSettings, serving
-from workerpool.messages import Accepted, Admitted, Audio, Cancel, Died, Finished, Job, Prefilled, Ready
+from workerpool.messages import Accepted, Admitted, Append, Audio, Cancel, Died, Finished, Job, Prefilled, Ready
 from workerpool.pool import Pool
 from workerpool.settings import Settings
 from workerpool.units import FRAME_SAMPLES
@@ -27,9 +28,10 @@ UPGRADE = {
 
 
 class Stage(Daemon):
-    """With `prompted`, each job waits for the test. Otherwise it gets one frame and ends."""
+    """With `prompted`, each job waits for the test. Otherwise it gets one frame, and ends once it has all its text."""
 
-    def __init__(self, prompted=True, warm=True, **flags):
+    def __init__(self, prompted=True, warm=True, capabilities=LONG_FORM, **flags):
+        self.capabilities = capabilities
         front = {name: flags.pop(name) for name in HttpSettings.__struct_fields__ if name in flags}
         self._http = HttpSettings(port=0, **front)
         self._prompted, self._starts_warm = prompted, warm
@@ -52,7 +54,7 @@ class Stage(Daemon):
         self.url = urls.get(timeout=60)
         self.port = int(self.url.rpartition(":")[2])
         if self._starts_warm:
-            self.say(Ready(os.getpid(), "cpu", "eager"))
+            self.get_ready()
             assert self.pool.wait_ready(60)
         return self
 
@@ -60,6 +62,9 @@ class Stage(Daemon):
         self.pool.stop()
         self.leave.set()
         self.thread.join()
+
+    def get_ready(self, mode="eager"):
+        self.say(Ready(os.getpid(), "cpu", mode, self.capabilities))
 
     def job(self) -> Job:
         return self._jobs.get(timeout=60)
@@ -95,6 +100,7 @@ class Stage(Daemon):
             self._jobs.put(command)
         elif isinstance(command, Job):
             self.begin(command)
+        if isinstance(command, Job | Append) and command.final and not self._prompted:
             self.end(command)
 
     def kill(self):

@@ -100,7 +100,7 @@ def test_a_stream_that_is_cut_short_is_aborted(guard):
         sse = ask(stage, "/v1/audio/speech", input="Hi.", stream_format="sse")
         for job in [*jobs, stage.job()]:
             stage.begin(job)
-            stage.end(job, "guard") if guard else stage.say(Failed(job.id, "It broke."))
+            stage.end(job, "length") if guard else stage.say(Failed(job.id, "It broke."))
         assert cut_body(plain) == FRAME
         last = json.loads(cut_body(sse).rpartition(b"data: ")[2])
         assert last["finish_reason"] == "length" if guard else last["error"]["message"] == "It broke."
@@ -120,7 +120,7 @@ def test_a_whole_reply_reports_the_guard():
     with Stage() as stage:
         connection = ask(stage, text="Hi.")
         stage.begin(job := stage.job())
-        stage.end(job, "guard")
+        stage.end(job, "length")
         assert reply_to(connection).headers["X-Finish-Reason"] == "length"
 
 

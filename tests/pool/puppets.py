@@ -1,15 +1,22 @@
 """A dispatcher and a supervisor whose workers say only what the test tells them to, on the test's own clock."""
 
-import itertools
+from functools import cache
 
-from tests.engine.rig import library
-from workerpool.messages import Accepted, Admitted, Audio, Died, Finished, Prefilled, Ready
+from workerpool.audio import VoiceLibrary
+from workerpool.messages import Accepted, Admitted, Audio, Capabilities, Died, Finished, Job, Prefilled, Ready
 from workerpool.options import Options
-from workerpool.pool import Order, Request
+from workerpool.pool import Request
+from workerpool.pool.buffers import SECOND
 from workerpool.pool.dispatcher import Dispatcher
-from workerpool.pool.request import SECOND
+from workerpool.pool.prepared import prepare
 from workerpool.pool.supervisor import Supervisor, plan_workers
 from workerpool.settings import Settings
+
+LONG_FORM = Capabilities(context=65_536, speakers=4, voices="recordings", steps=10, cfg_scale=1.3, turn_positions=20)
+# Like the Realtime model, but with the bundled recordings for voices.
+ONE_SPEAKER = Capabilities(context=8192, speakers=1, voices="recordings", steps=5, cfg_scale=1.5, takes_pieces=True)
+
+library = cache(VoiceLibrary)
 
 
 class Sent(list):
@@ -25,45 +32,66 @@ class Sent(list):
 
 
 class Puppets:
-    def __init__(self, **flags):
+    """A method that takes a request acts on its first running job, unless it is given one."""
+
+    def __init__(self, capabilities=LONG_FORM, frame_seconds=0.0, **flags):
         self.settings, self.now, self.ended = Settings.checked(**flags), 1.0, []
+        self.ready = Ready(1, "cpu", "eager", capabilities, frame_seconds)
+        self.library = library(self.settings.voices_folder)
         self.workers = plan_workers(self.settings)
         self.dispatcher = Dispatcher(self.settings, self.workers, self.ended.append)
-        self.supervisor = Supervisor(self.dispatcher, lambda _: Sent())
-        self._ids = itertools.count()
+        self.supervisor = Supervisor(self.dispatcher, self.library, lambda _: Sent())
         self.wait(0)
 
     def wait(self, seconds, warm=True):
-        """Time passes, with signs of life from every worker. If `warm`, those that are starting get ready."""
+        """Time passes, with a heartbeat from every worker. If `warm`, those that are starting get ready."""
         self.now += seconds
         for worker in self.workers:
             self.say(worker)
         self.supervisor.tick(self.now)
         for worker in self.workers:
             if warm and worker.state == "starting":
-                self.say(worker, Ready(1, "cpu", "eager"))
+                self.say(worker, self.ready)
 
-    def submit(self, **options):
-        order = Order.prepare(Options.checked({"text": "Hi.", **options}), library(self.settings.voices_folder))
-        job = order.job(next(self._ids), 0, self.settings)
-        request = Request(order, job, "id", self.now, lambda r: self.dispatcher.heed_reader(r, self.now))
-        self.dispatcher.submit([request])
+    def submit(self, text="Hi.", final=True, **options):
+        options = Options.checked({"text": text, **options})
+        prepared = prepare(options, self.library, self.supervisor.model, self.settings)
+        request = Request(prepared, 0, "id", self.now, self, final=final)
+        self.dispatcher.submit([request], self.now)
         return request
 
-    def holder(self, request):
-        return next((worker for worker in self.workers if request in worker.requests.values()), None)
+    def reader_changed(self, request):
+        self.dispatcher.reader_changed(request, self.now)
+
+    def extend(self, request, tail, final):
+        self.dispatcher.extend(request, tail, self.now, final=final)
+
+    def jobs(self, request):
+        """The messages that started its running jobs."""
+        return [
+            next(sent for sent in reversed(self.workers[job.worker].link) if type(sent) is Job and sent.id == job.id)
+            for job in request.jobs.running
+        ]
+
+    def job(self, of):
+        return of if isinstance(of, Job) else self.jobs(of)[0]
+
+    def holder(self, of):
+        if isinstance(of, Job):
+            return next((worker for worker in self.workers if of.id in worker.jobs), None)
+        return next((worker for worker in self.workers if of in worker.requests), None)
 
     def say(self, worker, *events):
-        self.supervisor.hear(worker, list(events), self.now)
+        self.supervisor.handle(worker, list(events), self.now)
 
-    def begin(self, request, seconds=1):
-        job = request.job.id
-        self.say(
-            self.holder(request), Accepted(job), Admitted(job), Prefilled(job, 1), Audio(job, bytes(seconds * SECOND))
-        )
+    def begin(self, of, seconds=1, pcm=None):
+        job = self.job(of)
+        audio = Audio(job.id, bytes(seconds * SECOND) if pcm is None else pcm)
+        self.say(self.holder(job), Accepted(job.id), Admitted(job.id), Prefilled(job.id, 1), audio)
 
-    def finish(self, request):
-        self.say(self.holder(request), Finished(request.job.id, "stop", []))
+    def finish(self, of, ending="stop", segments=()):
+        job = self.job(of)
+        self.say(self.holder(job), Finished(job.id, ending, list(segments)))
 
     def lose(self, worker, killed=False):
         self.say(worker, Died("it is gone", killed))

@@ -9,7 +9,7 @@ from tests.pool.puppets import Puppets
 from workerpool import Cancelled, EngineError, QueueFull, Unavailable
 from workerpool.messages import Accepted, Audio, Cancel, Pause, Prefilled
 from workerpool.pool import Request, State
-from workerpool.pool.request import SECOND
+from workerpool.pool.buffers import SECOND
 
 
 @pytest.mark.parametrize(("policy", "chosen"), [("least_loaded", 1), ("round_robin", 0)])
@@ -42,7 +42,7 @@ def test_a_request_that_loses_its_decode_worker_is_prefilled_afresh():
     pool = Puppets(batch_per_worker=1, prefill_workers=1)
     decode, prefill = pool.workers
     request = pool.submit()
-    pool.say(prefill, Prefilled(request.job.id, 1, b"kv"))
+    pool.say(prefill, Prefilled(pool.job(request).id, 1, b"kv"))
     assert decode.link[-1].kv == b"kv"
     pool.lose(decode)
     assert (pool.holder(request), prefill.link[-1].kv) == (prefill, None)
@@ -72,7 +72,7 @@ def test_a_suspect_that_gets_well_past_the_crash_lets_the_next_one_run():
     pool.wait(1)
     pool.begin(book, seconds=11)
     assert pool.dispatcher.queue == [other]
-    pool.say(worker, Audio(book.job.id, bytes(5 * SECOND)))
+    pool.say(worker, Audio(pool.job(book).id, bytes(5 * SECOND)))
     pool.begin(other)
     pool.lose(worker)
     assert (pool.ended, pool.dispatcher.queue) == ([other], [book])
@@ -94,7 +94,7 @@ def test_only_a_request_that_both_workers_had_begun_is_given_up_and_kills_are_no
     pool = Puppets()
     guilty, unseen = pool.submit(), pool.submit()
     for _ in range(2):
-        pool.say(pool.workers[0], Accepted(guilty.job.id))
+        pool.say(pool.workers[0], Accepted(pool.job(guilty).id))
         pool.lose(pool.workers[0], killed)
         pool.wait(1)
     assert isinstance(guilty.error, error)
@@ -115,15 +115,16 @@ def test_a_deadline_holds_however_many_workers_die():
 def test_a_slow_reader_is_kept_and_a_stalled_one_dropped():
     pool = Puppets(reader_timeout=10)
     stream, sent = pool.submit(stream=True), pool.workers[0].link
+    job = pool.job(stream)
     pool.begin(stream, seconds=30)
     while stream.unread_seconds > 15:
-        assert sent[-1] == Pause(stream.job.id, paused=True)
+        assert sent[-1] == Pause(job.id, paused=True)
         pool.wait(9)
         stream.take()
-    assert sent[-1] == Pause(stream.job.id, paused=False)
-    pool.say(pool.workers[0], Audio(stream.job.id, bytes(16 * SECOND)))
+    assert sent[-1] == Pause(job.id, paused=False)
+    pool.say(pool.workers[0], Audio(job.id, bytes(16 * SECOND)))
     pool.wait(11)
-    assert (sent[-1], stream.unread_seconds) == (Cancel(stream.job.id), 0)
+    assert (sent[-1], stream.unread_seconds) == (Cancel(job.id), 0)
     with pytest.raises(Cancelled, match="nobody read it"):
         list(stream)
 
@@ -140,7 +141,7 @@ def test_a_reader_who_catches_up_just_as_the_pause_is_decided_is_not_left_waitin
 
     monkeypatch.setattr(Request, "unread_seconds", property(overtaken))
     pool.begin(stream, seconds=30)
-    assert (pool.workers[0].link[-1], stream.paused_since) == (Pause(stream.job.id, paused=False), None)
+    assert (pool.workers[0].link[-1], stream.paused_since) == (Pause(pool.job(stream).id, paused=False), None)
 
 
 def test_a_long_result_holds_no_file_once_it_is_saved():
@@ -181,8 +182,8 @@ def test_a_full_disk_fails_only_the_request_that_met_it(monkeypatch):
     monkeypatch.setattr("tempfile.TemporaryFile", no_room)
     pool = Puppets()
     long, short = pool.submit(), pool.submit()
-    pool.begin(long, seconds=61)
+    pool.begin(job := pool.job(long), seconds=61)
     pool.begin(short)
     pool.finish(short)
     assert ("No space" in long.error.message, short.state) == (True, State.DONE)
-    assert Cancel(long.job.id) in pool.workers[0].link
+    assert Cancel(job.id) in pool.workers[0].link

@@ -4,7 +4,6 @@ import pytest
 
 from tests.pool.puppets import Puppets
 from workerpool import EngineError, TTSStream
-from workerpool.messages import Finished
 from workerpool.units import FRAME_SAMPLES, SAMPLE_BYTES
 
 
@@ -21,7 +20,7 @@ def test_the_guard_is_raised_after_all_that_the_encoder_held(asynchronous):
 
     def listen(ending, chunks):
         pool.begin(request := pool.submit(stream=True, format="mp3", speed=1.5))
-        pool.say(pool.holder(request), Finished(request.job.id, ending, []))
+        pool.finish(request, ending)
 
         async def on_a_loop():
             async for chunk in TTSStream(request):
@@ -32,5 +31,5 @@ def test_the_guard_is_raised_after_all_that_the_encoder_held(asynchronous):
     listen("stop", whole := [])
     guarded = []
     with pytest.raises(EngineError, match="length limit"):
-        listen("guard", guarded)
+        listen("length", guarded)
     assert guarded == whole != []

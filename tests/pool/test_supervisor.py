@@ -2,7 +2,7 @@ from tests.pool.puppets import Puppets
 from workerpool.messages import CannotStart
 
 
-def test_back_off_doubles_to_a_limit_and_a_steady_life_resets_it():
+def test_back_off_doubles_to_a_limit_and_a_steady_worker_resets_it():
     pool = Puppets()
     [worker], waits = pool.workers, []
     for lasts in [0] * 9 + [11]:

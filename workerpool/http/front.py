@@ -15,7 +15,7 @@ from workerpool.errors import TTSError, Unavailable
 from workerpool.http.lane import Lane
 from workerpool.http.settings import HttpSettings
 from workerpool.options import Options
-from workerpool.pool import Order, Pool, Request
+from workerpool.pool import Pool, Prepared, Request
 from workerpool.pool.pool import new_request_id
 from workerpool.pool.streams import encoded_async
 
@@ -66,13 +66,13 @@ class Front:
         """Run a parser, inline if its input is small."""
         return await self._scripts.run(function, *args) if size > LONG_TEXT else function(*args)
 
-    async def prepare(self, values: Mapping[str, Any]) -> Order:
+    async def prepare(self, values: Mapping[str, Any]) -> Prepared:
         size = sum(len(value) for value in values.values() if isinstance(value, str | list | dict))
         lane = self._scripts if size > LONG_TEXT else self.quick
         return await lane.run(lambda: self.pool.prepare(Options.checked(values)))
 
-    def submit(self, order: Order, call: Call, *, continues: bool = False) -> list[Request]:
-        takes = self.pool.submit(order, call.id, call.arrived, call.traceparent, continues=continues)
+    def submit(self, prepared: Prepared, call: Call, *, continues: bool = False, final: bool = True) -> list[Request]:
+        takes = self.pool.submit(prepared, call.id, call.arrived, call.traceparent, continues=continues, final=final)
         call.accepted = True
         return takes
 

@@ -15,7 +15,7 @@ from aiohttp import web
 from workerpool.errors import EngineError
 from workerpool.http.front import FRONT, LONG_TEXT, Front
 from workerpool.pool import Request
-from workerpool.pool.request import Caption
+from workerpool.pool.jobs import Caption
 from workerpool.settings import doc
 
 CHUNK_BYTES = 3 * 2**14  # A multiple of three, so that base64 pieces join.
@@ -64,18 +64,18 @@ class _Saved:
 
 async def send_audio(request: web.Request, takes: list[Request]) -> web.StreamResponse:
     """In the way that the options ask for."""
-    front, order = request.app[FRONT], takes[0].order
-    if order.options.stream:
-        return await send_stream(request, takes[0], front.encoded(takes[0]), order.encoding.content_type)
+    front, prepared = request.app[FRONT], takes[0].prepared
+    if prepared.options.stream:
+        return await send_stream(request, takes[0], front.encoded(takes[0]), prepared.encoding.content_type)
     with contextlib.ExitStack() as files:
         saved = [await _save(front, take, files) for take in takes]
         stats = _stats(saved)
-        if order.options.response == "json":
+        if prepared.options.response == "json":
             content_type = "application/json"
-            long = order.text_bytes > LONG_TEXT  # The audio is made, so this takes a lane that refuses nobody.
+            long = prepared.text_bytes > LONG_TEXT  # The audio is made, so this takes a lane that refuses nobody.
             size, chunks = await front.files.run(_as_json, saved, stats) if long else _as_json(saved, stats)
         else:
-            content_type, size, chunks = order.encoding.content_type, saved[0].size, saved[0].chunks()
+            content_type, size, chunks = prepared.encoding.content_type, saved[0].size, saved[0].chunks()
         headers = _early_headers(takes[0], content_type) | {
             "Content-Length": str(size),
             "X-Audio-Duration": f"{saved[0].seconds:.3f}",
@@ -110,7 +110,7 @@ async def _save(front: Front, take: Request, files: contextlib.ExitStack) -> _Sa
     await take.wait()
     # Closing the file, as a hang-up does, also stops its encoder at the next write.
     file = cast(BinaryIO, files.enter_context(tempfile.SpooledTemporaryFile(SPOOL_BYTES)))  # noqa: SIM115
-    lane = front.quick if take.order.encoding.is_cheap and take.duration <= LONG_SECONDS else front.files
+    lane = front.quick if take.prepared.encoding.is_cheap and take.duration <= LONG_SECONDS else front.files
     try:
         seconds = await lane.run(take.save, file)
     except OSError as error:
@@ -120,7 +120,7 @@ async def _save(front: Front, take: Request, files: contextlib.ExitStack) -> _Sa
 
 def _as_json(saved: list[_Saved], stats: Stats) -> tuple[int, Iterable[bytes]]:
     """The document's size and pieces. It is encoded with empty audio, which is then filled in from the files."""
-    takes = [Take(b"", s.take.job.seed, s.seconds, s.take.finish_reason, s.take.captions) for s in saved]
+    takes = [Take(b"", s.take.seed, s.seconds, s.take.finish_reason, s.take.captions) for s in saved]
     hollow = msgspec.json.encode(Takes(saved[0].take.request_id, takes, stats))
     opening = b'{"audio":"'  # No string holds this, as its quotes would be escaped.
     head, *tails = hollow.split(opening)
@@ -153,6 +153,6 @@ def _stages(take: Request) -> tuple[int | None, int | None]:
 
 def _early_headers(take: Request, content_type: str) -> dict[str, str]:
     queue_ms, prefill_ms = _stages(take)
-    known = {"X-Seed": take.job.seed, "X-Queue-Ms": queue_ms, "X-Prefill-Ms": prefill_ms, "X-TTFB-Ms": take.ttfb_ms}
+    known = {"X-Seed": take.seed, "X-Queue-Ms": queue_ms, "X-Prefill-Ms": prefill_ms, "X-TTFB-Ms": take.ttfb_ms}
     figures = {name: str(value) for name, value in known.items() if value is not None}
     return {"Content-Type": content_type, "Cache-Control": "no-store", **figures}

@@ -1,20 +1,22 @@
-"""The queue, and the life of each request in it. No threads and no clock: callers lock, and pass the time."""
+"""Sends jobs to workers, and acts on what comes back. No threads and no clock: callers lock, and pass the time."""
 
-import bisect
 from collections.abc import Callable
 
-import msgspec
-
-from workerpool.errors import Cancelled, EngineError, InvalidRequest, QueueFull, TTSError, Unavailable
+from workerpool.errors import Cancelled, EngineError, InvalidRequest, QueueFull, TooLarge, TTSError, Unavailable
 from workerpool.messages import Accepted, Admitted, Audio, Cancel, Failed, Finished, Pause, Prefilled
-from workerpool.pool.request import Request, State
+from workerpool.options import MAX_TEXT_BYTES
+from workerpool.pool.cutting import check_length
+from workerpool.pool.jobs import JobRecord
+from workerpool.pool.placement import Placement
+from workerpool.pool.request import Request
 from workerpool.pool.worker import Worker
 from workerpool.settings import Settings
+from workerpool.text.script import Passage
 from workerpool.units import SAMPLE_RATE
 
 # Seconds of unread audio at which a stream is paused, and at which it goes on.
 PAUSE_AT, RESUME_AT = 30, 15
-# Samples past the point at which its worker died that clear a request of having caused it.
+# A job that gets this many samples past the point at which its worker died is no longer a suspect.
 CLEARED_AFTER = 5 * SAMPLE_RATE
 
 JobEvent = Accepted | Admitted | Prefilled | Audio | Finished | Failed
@@ -23,170 +25,205 @@ JobEvent = Accepted | Admitted | Prefilled | Audio | Finished | Failed
 class Dispatcher:
     def __init__(self, settings: Settings, workers: list[Worker], on_end: Callable[[Request], None]) -> None:
         self.settings, self.workers = settings, workers
-        self.queue: list[Request] = []  # Oldest first.
+        self.requests: dict[Request, None] = {}  # All that have not ended, oldest first.
         self.total_processed = 0
+        self._placement = Placement(settings, workers, self.requests)
         self._on_end = on_end
-        self._last_served = -1
 
     @property
-    def requests(self) -> list[Request]:
-        return self.queue + [request for worker in self.workers for request in worker.requests.values()]
+    def queue(self) -> list[Request]:
+        """The requests that wait for a slot."""
+        return [request for request in self.requests if not request.decoding and not request.jobs.running]
 
-    def submit(self, takes: list[Request]) -> None:
+    def submit(self, takes: list[Request], now: float) -> None:
         """Accept all of a request's takes, or none. An idle pool refuses nothing: a retry would fare no better."""
-        live = takes[0].job.live
-        free = sum(worker.free_slots(live=live) for worker in self.workers if worker.speaks)
-        spoken_for = sum(request.job.live == live for request in self.queue)  # They wait for a prefill worker, say.
-        must_wait = len(takes) - max(0, free - spoken_for)
-        if must_wait > 0 and len(self.queue) + must_wait > self.settings.max_queue and self.requests:
-            raise QueueFull(f"The queue is full, with {len(self.queue)} requests waiting. Try again shortly.")
-        self.queue += takes
-        self.dispatch()
+        stream, queue = takes[0].is_stream, self.queue
+        free = sum(worker.free_slots(stream=stream) for worker in self.workers if worker.decodes)
+        promised = sum(request.is_stream == stream for request in queue)  # They wait for a prefill worker, say.
+        must_wait = len(takes) - max(0, free - promised)
+        if must_wait > 0 and len(queue) + must_wait > self.settings.max_queue and self.requests:
+            raise QueueFull(f"The queue is full, with {len(queue)} requests waiting. Try again shortly.")
+        for request in takes:
+            self.requests[request] = None
+            if request.jobs.ending:
+                self._end(request, None, now)
+        self.dispatch(now)
 
-    def dispatch(self) -> None:
-        """Hand the oldest requests that fit to the workers."""
-        full: set[bool] = set()  # The kinds, live or whole, that no worker has room for.
-        for request in list(self.queue):
-            if request.job.live in full:
-                continue
-            if worker := self._choose(request):
-                self.queue.remove(request)
-                worker.requests[request.job.id] = request
-                worker.unacknowledged.add(request.job.id)
-                worker.send(request.job)
-            elif not any(worker.free_slots(live=request.job.live) for worker in self.workers):
-                full.add(request.job.live)
+    def dispatch(self, now: float) -> None:
+        """Fill the free slots."""
+        while placed := self._placement.next():
+            request, job, worker = placed
+            worker.jobs[job.id], job.worker = (request, job), worker.id
+            worker.send(request.jobs.start(job, request.buffered_seconds(now)))
+            if request.paused_since is not None and worker.decodes:
+                worker.send(Pause(job.id, paused=True))
 
     def handle(self, worker: Worker, event: JobEvent, now: float) -> None:
-        request = worker.requests.get(event.id)
-        if request is None:  # It was cancelled while this event was on its way.
+        if event.id not in worker.jobs:  # It was cancelled while this event was on its way.
             return
-        match event:
-            case Accepted():
-                worker.unacknowledged.discard(event.id)
-            case Admitted():
-                request.state, request.waiting_since = State.RUNNING, None
-                request.times.admitted = request.times.admitted or now
-            case Prefilled():
-                request.times.prefilled, request.prompt_tokens = now, event.prompt_tokens
-                request.job = msgspec.structs.replace(request.job, kv=event.kv)
-                if not worker.speaks:
-                    worker.processed += 1
-                    del worker.requests[event.id]
-                    self._requeue(request, now)
-                    self.dispatch()
-            case Audio():
-                try:
-                    request.collect(event.pcm, now)
-                except OSError as error:
-                    self.end(request, EngineError(f"The reply could not be spooled to disk: {error.strerror}."), now)
-                    return
-                if request.paused_since is None and request.unread_seconds >= PAUSE_AT:
-                    request.paused_since = now
-                    worker.send(Pause(event.id, paused=True))
-                    self.heed_reader(request, now)  # One who caught up just now did not know to say so.
-                if request.crashes and request.samples > request.crashed_at + CLEARED_AFTER:
-                    request.crashes, request.suspect = 0, False
-                    self.dispatch()
-            case Finished():
-                worker.processed += 1
-                self.total_processed += 1
-                self.end(request, event, now)
-            case Failed():
-                self.end(request, (InvalidRequest if event.callers_fault else EngineError)(event.reason), now)
+        request, job = worker.jobs[event.id]
+        try:
+            match event:
+                case Accepted():
+                    job.accepted = True
+                case Admitted():
+                    job.admitted = True
+                    request.admit(now, to_decode=worker.decodes)
+                    self._pause_if_behind(request, now)
+                case Prefilled():
+                    self._prefilled(worker, request, job, event, now)
+                case Audio():
+                    request.write(job, event.pcm, now)
+                    self._pause_if_behind(request, now)
+                    if job.crashes and job.samples > job.crashed_at + CLEARED_AFTER:
+                        job.crashes, job.suspect = 0, False
+                        self.dispatch(now)
+                case Finished():
+                    self._job_done(worker, request, job)
+                    request.finish_job(job, event, now)
+                    self._go_on(request, now)
+                case Failed():
+                    self._release(job)
+                    self.end(request, (InvalidRequest if event.callers_fault else EngineError)(event.reason), now)
+        except OSError as error:
+            self.end(request, EngineError(f"The reply could not be spooled to disk: {error.strerror}."), now)
 
-    def heed_reader(self, request: Request, now: float) -> None:
+    def extend(self, request: Request, tail: list[Passage], now: float, *, final: bool) -> None:
+        """More text has come. A job that no worker holds needs no message: it starts with all its text."""
+        if request.ended.is_set():
+            return
+        try:
+            if request.text_bytes > MAX_TEXT_BYTES:
+                raise TooLarge("The text is over 1 MiB; split it into parts.", param="text")
+            if request.prepared.options.max_seconds is None:
+                check_length(tail, request.prepared.model)
+        except InvalidRequest as error:
+            self.end(request, error, now)
+            return
+        if request.waiting_since is not None and self._waits_for_text(request):
+            request.waiting_since = now
+        request.extend(tail, now, final=final)
+        for worker, job in self._running(request):
+            if message := request.jobs.catch_up(job):
+                worker.send(message)
+        self._go_on(request, now)
+
+    def reader_changed(self, request: Request, now: float) -> None:
         """The reader has cancelled, or has taken audio from a paused stream."""
         if request.ended.is_set():
             return
         if request.cancel_wanted:
             self.end(request, Cancelled("The request was cancelled."), now)
-        elif request.paused_since is not None and (worker := self._holder(request)):
-            request.paused_since = now if request.unread_seconds > RESUME_AT else None
-            if request.paused_since is None:
-                worker.send(Pause(request.job.id, paused=False))
+        elif request.paused_since is not None and request.unread_seconds > RESUME_AT:
+            request.paused_since = now
+        elif request.paused_since is not None:
+            self._set_paused(request, now, paused=False)
 
-    def lose(self, worker: Worker, now: float, *, killed: bool) -> None:
-        """The worker is gone. Run again whatever its callers have heard nothing of, but for one that killed two.
+    def worker_died(self, worker: Worker, now: float, *, killed: bool) -> None:
+        """Run its jobs again, unless a reader already has some of a job's audio, or two workers have died under it.
 
         Suspects run apart, which is slow. When a worker is `killed` from outside, it takes a second death to make one.
         """
-        lost, worker.requests = worker.requests, {}
-        present = [request for request in lost.values() if request.job.id not in worker.unacknowledged]
-        in_both = [request for request in present if request.crashes]
-        given_up = [request for request in in_both if request.suspect or len(in_both) == 1]
-        guilty = [request for request in given_up if request.suspect or not killed]
-        for request in present:
+        lost = list(worker.jobs.values())
+        present = [job for _, job in lost if job.accepted]
+        in_both = [job for job in present if job.crashes]
+        given_up = [job for job in in_both if job.suspect or len(in_both) == 1]
+        guilty = [job for job in given_up if job.suspect or not killed]
+        for request in {request for request, job in lost if job.accepted}:
             request.crashes += 1
-            request.crashed_at = max(request.crashed_at, request.samples)  # It only grows, so reruns come to an end.
-            request.suspect = request.crashes > 1 or not killed
-        for request in lost.values():
-            if request in guilty:
-                self._finish(request, EngineError("Two workers died while making this request. Try another text."), now)
-            elif request in given_up:
-                self._finish(request, Unavailable("Two workers died under this request. Send it again."), now)
-            elif request.rewind():
-                self._requeue(request, now)
+        for job in present:
+            job.crashes += 1
+            job.crashed_at = max(job.crashed_at, job.samples)  # It only grows, so reruns come to an end.
+            job.suspect = job.crashes > 1 or not killed
+        for _, job in lost:
+            self._release(job)
+        for request, job in lost:
+            if request.ended.is_set():  # By another of its jobs.
+                continue
+            if job in guilty:
+                self._end(request, EngineError("Two workers died while making this request. Try another text."), now)
+            elif job in given_up:
+                self._end(request, Unavailable("Two workers died under this request. Send it again."), now)
+            elif request.rewind(job):
+                self._requeue_if_idle(request, now)
+                if request.paused_since is not None and request.unread_seconds <= RESUME_AT:
+                    self._set_paused(request, now, paused=False)
             else:
-                self._finish(request, Unavailable("The worker died mid-stream. Send the request again."), now)
-        worker.unacknowledged.clear()
-        self.dispatch()
+                self._end(request, Unavailable("The worker died mid-stream. Send the request again."), now)
+        self.dispatch(now)
 
     def expire(self, now: float) -> None:
         waited, unread = self.settings.queue_timeout, self.settings.reader_timeout
-        for request in self.requests:
+        for request in list(self.requests):
             if request.cancel_wanted:
-                self.heed_reader(request, now)
-            elif request.waiting_since is not None and now - request.waiting_since > waited:
+                self.reader_changed(request, now)
+            elif request.paused_since is not None:
+                if now - request.paused_since > unread:
+                    self.end(request, Cancelled(f"The stream was dropped, as nobody read it for {unread:g} s."), now)
+            elif (since := request.waiting_since) and now - since > waited and not self._waits_for_text(request):
                 self.end(request, Unavailable(f"No worker was free within {waited:g} s. Try again later."), now)
-            elif request.paused_since is not None and now - request.paused_since > unread:
-                self.end(request, Cancelled(f"The stream was dropped, as nobody read it for {unread:g} s."), now)
 
-    def end(self, request: Request, outcome: Finished | TTSError, now: float) -> None:
-        if worker := self._holder(request):
-            del worker.requests[request.job.id]
-            worker.unacknowledged.discard(request.job.id)
-            if not isinstance(outcome, Finished):
-                worker.send(Cancel(request.job.id))
-            self.dispatch()
+    def end(self, request: Request, error: TTSError | None, now: float) -> None:
+        self._end(request, error, now)
+        self.dispatch(now)
+
+    def _end(self, request: Request, error: TTSError | None, now: float) -> None:
+        for worker, job in self._running(request):
+            self._release(job)
+            worker.send(Cancel(job.id))
+        del self.requests[request]
+        self.total_processed += error is None
+        request.end(error, now, self._on_end)
+
+    def _go_on(self, request: Request, now: float) -> None:
+        if request.jobs.ending:
+            self._end(request, None, now)
         else:
-            self.queue.remove(request)
-        self._finish(request, outcome, now)
+            self._pause_if_behind(request, now)
+        self.dispatch(now)
 
-    def _finish(self, request: Request, outcome: Finished | TTSError, now: float) -> None:
-        request.end(outcome, now, self._on_end)
+    def _prefilled(self, worker: Worker, request: Request, job: JobRecord, event: Prefilled, now: float) -> None:
+        if request.times.prefilled is None or request.times.first_audio is None:
+            request.times.prefilled = now
+        request.prompt_tokens += event.prompt_tokens - job.prompt_tokens  # A job may be prefilled more than once.
+        job.prefilled, job.prompt_tokens, job.kv = True, event.prompt_tokens, event.kv
+        if not worker.decodes:
+            self._job_done(worker, request, job)
+            if not request.decoding:
+                self._requeue_if_idle(request, now)
+            self.dispatch(now)
 
-    def _requeue(self, request: Request, now: float) -> None:
-        request.state = State.QUEUED
-        if request.waiting_since is None:  # One that never began keeps its deadline, however many workers it meets.
+    def _job_done(self, worker: Worker, request: Request, job: JobRecord) -> None:
+        self._release(job)
+        worker.processed += worker.id not in request.processed_by
+        request.processed_by.add(worker.id)
+
+    def _release(self, job: JobRecord) -> None:
+        assert job.worker is not None
+        del self.workers[job.worker].jobs[job.id]
+        job.worker, job.accepted, job.admitted = None, False, False
+
+    def _requeue_if_idle(self, request: Request, now: float) -> None:
+        if not any(job.admitted for job in request.jobs.running):
+            request.requeue(now)
+
+    def _pause_if_behind(self, request: Request, now: float) -> None:
+        if request.paused_since is None and request.unread_seconds >= PAUSE_AT:
+            self._set_paused(request, now, paused=True)
+            self.reader_changed(request, now)  # A reader who caught up just before the pause did not report it.
+
+    def _set_paused(self, request: Request, now: float, *, paused: bool) -> None:
+        request.paused_since = now if paused else None
+        if request.waiting_since is not None:  # A worker need not admit a paused job.
             request.waiting_since = now
-        bisect.insort(self.queue, request, key=lambda queued: queued.job.id)
+        for worker, job in self._running(request):
+            if worker.decodes:
+                worker.send(Pause(job.id, paused))
 
-    def _holder(self, request: Request) -> Worker | None:
-        return next((worker for worker in self.workers if request.job.id in worker.requests), None)
+    def _running(self, request: Request) -> list[tuple[Worker, JobRecord]]:
+        return [(self.workers[job.worker], job) for job in request.jobs.unfinished.values() if job.worker is not None]
 
-    def _choose(self, request: Request) -> Worker | None:
-        to_prefill = self._goes_to_prefill(request)
-        able = [
-            worker
-            for worker in self.workers
-            if worker.speaks != to_prefill
-            and worker.free_slots(live=request.job.live)
-            # Suspects never meet, so the one that causes crashes fails alone.
-            and not (request.suspect and any(other.suspect for other in worker.requests.values()))
-        ]
-        # Prefilled KV waits in this process, so prefill runs at most a batch ahead of the decode workers.
-        if not able or (to_prefill and sum(bool(r.job.kv) for r in self.queue) >= self.settings.batch_per_worker):
-            return None
-        able.sort(key=lambda worker: worker.id <= self._last_served)  # Equals take turns.
-        chosen = able[0] if self.settings.policy == "round_robin" else min(able, key=lambda w: len(w.requests))
-        if not to_prefill:
-            self._last_served = chosen.id
-        return chosen
-
-    def _goes_to_prefill(self, request: Request) -> bool:
-        return (
-            request.times.prefilled is None
-            and request.order.text_bytes >= self.settings.prefill_min_bytes
-            and any(not worker.speaks and worker.state == "ready" for worker in self.workers)
-        )
+    @staticmethod
+    def _waits_for_text(request: Request) -> bool:
+        """A worker may hold an open job without admitting it, until the caller sends enough text."""
+        return any(map(request.jobs.is_open, request.jobs.running))

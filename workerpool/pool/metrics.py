@@ -56,11 +56,11 @@ class Metrics(Collector):
             self._queue_wait.observe(times.admitted - times.arrived)
         if times.first_audio is not None:
             self._first_audio.observe(times.first_audio - times.arrived)
-        if request.finished and request.samples and request.gen_time is not None:
+        if request.ending and request.samples and request.gen_time is not None:
             self._factor.observe(request.gen_time / request.duration)
         log.info(
             "request=%s outcome=%s bytes=%d seed=%d audio_s=%.2f ttfb_ms=%s gen_s=%.2f %s",
-            *(request.request_id, request.state.value, request.order.text_bytes, request.job.seed, request.duration),
+            *(request.request_id, request.state.value, request.text_bytes, request.seed, request.duration),
             *(request.ttfb_ms, request.gen_time or 0),
             f"error={request.error.message!r}" if request.error else f"finish={request.finish_reason}",
         )

@@ -1,6 +1,5 @@
-"""The thread-safe face of the queue: one lock and one clock around the dispatcher and the supervisor."""
+"""The pool's thread-safe interface: one lock and one clock around the dispatcher and the supervisor."""
 
-import itertools
 import logging
 import threading
 import time
@@ -11,12 +10,12 @@ from typing import Literal
 import msgspec
 
 from workerpool.audio import VoiceLibrary
-from workerpool.errors import InvalidRequest, SetupError, TTSError, Unavailable
-from workerpool.messages import Died, Event, Loading, Mode, Role, Stats
+from workerpool.errors import SetupError, Unavailable
+from workerpool.messages import Capabilities, Died, Event, Loading, Mode, Role, Stats
 from workerpool.options import Options
 from workerpool.pool.dispatcher import Dispatcher
 from workerpool.pool.metrics import Metrics
-from workerpool.pool.order import Order
+from workerpool.pool.prepared import STILL_LOADING, Prepared, prepare
 from workerpool.pool.process import ProcessLink
 from workerpool.pool.ray import launch_on_ray
 from workerpool.pool.request import Request, State
@@ -24,6 +23,7 @@ from workerpool.pool.supervisor import Supervisor, plan_workers
 from workerpool.pool.tracing import configured_tracer
 from workerpool.pool.worker import Launch, Link, Worker
 from workerpool.settings import Settings
+from workerpool.text.script import Passage
 
 log = logging.getLogger("workerpool")
 
@@ -69,13 +69,12 @@ class Pool:
         self._changed = threading.Condition(self._lock)
         self._workers = plan_workers(settings)
         self._dispatcher = Dispatcher(settings, self._workers, self._ended)
-        self._supervisor = Supervisor(self._dispatcher, self._connect)
+        self._supervisor = Supervisor(self._dispatcher, self.library, self._connect)
         self.metrics = Metrics(self._workers, lambda: self.health().queue_size)
-        self.observers: list[Callable[[Request], None]] = [self.metrics.ended]  # Told of each ending, under the lock.
+        self.observers: list[Callable[[Request], None]] = [self.metrics.ended]  # Run at each ending, under the lock.
         self._tracer = configured_tracer()
         if self._tracer:
             self.observers.append(self._tracer.ended)
-        self._job_ids = itertools.count()
         self._links = 0  # Those that have not reported their exit.
         self._draining = False
         self._stopped = threading.Event()
@@ -102,40 +101,61 @@ class Pool:
             self._stopped.set()
             for worker in self._workers:
                 self._supervisor.stop(worker)
-            for request in self._dispatcher.requests:
+            for request in list(self._dispatcher.requests):
                 self._dispatcher.end(request, Unavailable("The server stopped. Try again."), time.monotonic())
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._links, EXIT_SECONDS)
         if self._tracer:
             self._tracer.close()
 
-    def prepare(self, options: Options) -> Order:
-        """Parse the script and load the voices. It can take a while, so keep it off an event loop."""
-        return Order.prepare(options, self.library)
+    def prepare(self, options: Options) -> Prepared:
+        """Parse the script, load the voices and cut the jobs. It can take a while, so keep it off an event loop."""
+        return prepare(options, self.library, self.model, self.settings)
 
     def submit(
         self,
-        order: Order,
+        prepared: Prepared,
         request_id: str | None = None,
         arrived: float | None = None,
         traceparent: str | None = None,
         *,
         continues: bool = False,
+        final: bool = True,
     ) -> list[Request]:
         """Queue one request for each take, at once. `arrived` is the time.monotonic() at which the caller asked.
 
         A request that `continues` accepted work, as a WebSocket's next sentence does, is taken during a drain too.
+        One that is not `final` gets the rest of its text by `Request.append`.
         """
-        request_id, now = request_id or new_request_id(), time.monotonic()
+        if not final and not prepared.model.takes_pieces:
+            raise ValueError("This model needs a request's whole text at the start.")
+        request_id, arrived = request_id or new_request_id(), arrived or time.monotonic()
+        takes = [Request(prepared, take, request_id, arrived, self, final=final) for take in range(prepared.options.n)]
+        for request in takes:
+            request.traceparent = traceparent
         with self._lock:
-            if error := self._refusal(order, continues):
-                raise error
-            jobs = [order.job(next(self._job_ids), take, self.settings) for take in range(order.options.n)]
-            takes = [Request(order, job, request_id, arrived or now, self._heed) for job in jobs]
-            for request in takes:
-                request.traceparent = traceparent
-            self._dispatcher.submit(takes)
+            if self.status == "stopped" or (self.status == "draining" and not continues):
+                raise Unavailable("The server is shutting down. Try again shortly.")
+            # While a lost worker is replaced, requests wait for it.
+            if not any(worker.info and worker.decodes for worker in self._workers):
+                raise Unavailable(STILL_LOADING)
+            self._dispatcher.submit(takes, time.monotonic())
         return takes
+
+    def reader_changed(self, request: Request) -> None:
+        """For `Request`: its reader has cancelled or caught up."""
+        with self._lock:
+            self._dispatcher.reader_changed(request, time.monotonic())
+
+    def extend(self, request: Request, tail: list[Passage], *, final: bool) -> None:
+        """For `Request`: more text has come."""
+        with self._lock:
+            self._dispatcher.extend(request, tail, time.monotonic(), final=final)
+
+    @property
+    def model(self) -> Capabilities | None:
+        """What the model can do. None until the first worker is ready."""
+        return self._supervisor.model
 
     @property
     def failure(self) -> SetupError | None:
@@ -148,37 +168,14 @@ class Pool:
             return "stopped"
         if self._draining:
             return "draining"
-        return "ok" if self._supervisor.can_speak or self._supervisor.unloaded else "loading"
+        return "ok" if self._supervisor.can_decode or self._supervisor.unloaded else "loading"
 
     def health(self) -> Health:
         with self._lock:
             states = [_state_of(worker) for worker in self._workers]
-            active = sum(state.active for state in states)
+            active = sum(request.state is State.RUNNING for request in self._dispatcher.requests)
             waiting = len(self._dispatcher.requests) - active
             return Health(self.status, len(states), self._dispatcher.total_processed, waiting, active, states)
-
-    def _refusal(self, order: Order, continues: bool) -> TTSError | None:
-        if self.status == "stopped" or (self.status == "draining" and not continues):
-            return Unavailable("The server is shutting down. Try again shortly.")
-        # While a lost worker is replaced, requests wait for it.
-        known = [worker.info for worker in self._workers if worker.info and worker.speaks]
-        if not known:
-            return Unavailable("The model is still loading. Try again shortly.")
-        cloned = [voice.name for voice in order.voices if not voice.bundled]
-        if cloned and known[0].bundled_voices_only:
-            return InvalidRequest(
-                f"This model cannot clone the voice {cloned[0]!r}. Choose a bundled voice, or serve VibeVoice.",
-                param="voice",
-            )
-        if order.options.max_seconds is None and all(
-            info.max_turn_frames is not None and order.longest_turn_frames > info.max_turn_frames for info in known
-        ):
-            return InvalidRequest(
-                "One turn is too long for the model's context or the worker's memory. "
-                "Split it, leave normalize on, or raise --memory_per_worker.",
-                param="text",
-            )
-        return None
 
     def _supervise(self) -> None:
         try:
@@ -188,43 +185,39 @@ class Pool:
                         return
                     self._supervisor.tick(time.monotonic())
                 self._stopped.wait(TICK_SECONDS)
-        except Exception as error:  # Workers die with this thread, so nobody may be left waiting for them.
+        except Exception as error:  # Workers exit with this thread, so stop the pool and fail its requests.
             log.exception("The supervisor failed")
             self._supervisor.failure = SetupError(f"The workers cannot be supervised: {error}")
         self.stop()
 
     def _connect(self, worker: Worker) -> Link:
-        life = worker.life
+        epoch = worker.epoch
 
         def on_events(events: list[Event]) -> None:
             for event in events:
                 if isinstance(event, Stats):
                     self.metrics.stepped(event)
             with self._changed:
-                if worker.life == life:
-                    self._supervisor.hear(worker, events, time.monotonic())
+                if worker.epoch == epoch:
+                    self._supervisor.handle(worker, events, time.monotonic())
                     self._changed.notify_all()
 
         def on_exit(death: Died) -> None:
             with self._changed:
                 self._links -= 1
-                if worker.life == life:
-                    self._supervisor.hear(worker, [death], time.monotonic())
+                if worker.epoch == epoch:
+                    self._supervisor.handle(worker, [death], time.monotonic())
                 self._changed.notify_all()
 
         link = self._launch(worker.start, on_events, on_exit)
         self._links += 1
         return link
 
-    def _heed(self, request: Request) -> None:
-        with self._lock:
-            self._dispatcher.heed_reader(request, time.monotonic())
-
     def _ended(self, request: Request) -> None:
         for observer in self.observers:
             try:
                 observer(request)
-            except Exception:  # The dispatcher may be part of the way through a lost worker's requests.
+            except Exception:  # An observer's fault must not interrupt the dispatcher.
                 log.exception("request=%s could not be recorded", request.request_id)
 
 
@@ -237,7 +230,7 @@ def _state_of(worker: Worker) -> WorkerState:
         device=info.device if info else worker.start.device,
         mode=info.mode if info else None,
         state=worker.state,
-        active=sum(request.state is State.RUNNING for request in worker.requests.values()),
+        active=sum(request.state is State.RUNNING for request in worker.requests),
         processed=worker.processed,
         restarts=worker.restarts,
         loading=loading.stage or None,

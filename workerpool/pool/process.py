@@ -19,7 +19,7 @@ from workerpool.wire import CommandCodec, decode_events, read_packet, write_pack
 
 # -P keeps the user's working directory from shadowing our imports.
 WORKER_COMMAND = (sys.executable, "-P", "-m", "workerpool.engine")
-PIPE_BYTES = 2**20  # Room for a job and its voice.
+PIPE_BYTES = 2**20  # Enough for a job and its voice.
 
 
 class ProcessLink:

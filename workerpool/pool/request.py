@@ -1,27 +1,22 @@
-"""One take of a request, from the queue to its single ending, and the audio that its reader has yet to take."""
+"""One take of what a caller asked for, from the queue to its single ending. Only this file changes its state."""
 
 import asyncio
-import contextlib
 import enum
-import tempfile
 import threading
-import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
-from typing import IO, BinaryIO, Literal
-
-import msgspec
+from typing import BinaryIO, Literal, Protocol
 
 from workerpool.audio import FileEncoder
 from workerpool.errors import Cancelled, RanAway, TTSError
-from workerpool.messages import Finished, Job
-from workerpool.pool.doorbell import Doorbell
-from workerpool.pool.order import Order
-from workerpool.units import FRAME_SAMPLES, SAMPLE_BYTES, SAMPLE_RATE
-
-SECOND = SAMPLE_RATE * SAMPLE_BYTES
-TAKE_BYTES = SECOND - SECOND % (FRAME_SAMPLES * SAMPLE_BYTES)  # A reader who stops early has whole frames.
-SPOOL_BYTES = 60 * SECOND  # A longer whole reply waits on disk.
+from workerpool.messages import Finished, Voice
+from workerpool.options import SEEDS
+from workerpool.pool.buffers import SECOND, TAKE_BYTES, Spool, StreamBuffer
+from workerpool.pool.condition import Condition
+from workerpool.pool.jobs import Caption, Ending, JobRecord, Jobs
+from workerpool.pool.prepared import Prepared
+from workerpool.text.script import Passage
+from workerpool.units import SAMPLE_RATE
 
 
 class State(enum.Enum):
@@ -30,6 +25,17 @@ class State(enum.Enum):
     DONE = "done"
     FAILED = "failed"
     CANCELLED = "cancelled"
+
+
+NEXT_STATES = {
+    # It is done without running if an opening pause uses up its `max_seconds`.
+    State.QUEUED: {State.RUNNING, State.DONE, State.FAILED, State.CANCELLED},
+    # It is queued again after its prefill worker is done, or its worker has died.
+    State.RUNNING: {State.QUEUED, State.DONE, State.FAILED, State.CANCELLED},
+    State.DONE: set(),
+    State.FAILED: set(),
+    State.CANCELLED: set(),
+}
 
 
 @dataclass
@@ -43,58 +49,68 @@ class Times:
     ended: float | None = None
 
 
-@dataclass(frozen=True)
-class Caption:
-    """Seconds in the delivered audio. Who says what is known only when the model's marks match the turns."""
+class Owner(Protocol):
+    """The pool, as its requests use it. Each method takes the pool's lock."""
 
-    start: float
-    end: float
-    speaker: str | None
-    text: str | None
+    def reader_changed(self, request: "Request") -> None: ...
+
+    def extend(self, request: "Request", tail: list[Passage], *, final: bool) -> None: ...
 
 
 class Request:
-    """A live request is read with `for` or `async for`. A whole one is awaited with `wait`, then saved.
+    """A stream is read with `for` or `async for`. A whole file is awaited with `wait`, then saved.
 
-    The reader's methods are safe from any thread. Those under "For the dispatcher" run under the pool's lock.
+    The caller's methods are safe from any thread. Those under "For the dispatcher" run under the pool's lock.
     """
 
     def __init__(
-        self, order: Order, job: Job, request_id: str, arrived: float, notify: Callable[["Request"], None]
+        self, prepared: Prepared, take: int, request_id: str, arrived: float, owner: Owner, *, final: bool = True
     ) -> None:
-        self.order, self.job, self.request_id = order, job, request_id
+        self.prepared, self.request_id = prepared, request_id
+        self.seed = (prepared.seed + take) % SEEDS
+        self.is_stream = prepared.options.stream
+        self.text_bytes = prepared.text_bytes
         self.traceparent: str | None = None
         self.state = State.QUEUED
         self.times = Times(arrived)
         self.error: TTSError | None = None
-        self.finished: Finished | None = None
         self.ended = threading.Event()
         self.prompt_tokens = 0
-        self.samples = 0
-        self.crashes = 0
-        self.crashed_at = 0  # The most samples that it had when a worker died.
-        self.suspect = False  # Of causing a crash.
+        self.crashes = 0  # Workers that died while they had one of its jobs.
+        self.processed_by: set[int] = set()  # The workers that have finished one of its jobs.
+        self.decoding = False  # From its first job's admission to decode, between jobs too, unless it is queued again.
         self.cancel_wanted = False
-        self.waiting_since: float | None = arrived  # None while a worker is working on it.
+        self.waiting_since: float | None = arrived  # None unless it is queued.
         self.paused_since: float | None = None
-        self._notify = notify  # Tells the pool that the reader has cancelled or caught up.
-        self._lock = threading.RLock()  # Taken bare, which is quicker than through the condition.
-        self._changed = threading.Condition(self._lock)
-        self._sleepers: list[tuple[Doorbell, asyncio.Future[None]]] = []
-        self._unread = bytearray()
-        self._heard = False
-        self._open_spool()
+        self._owner = owner
+        self._changed = Condition()
+        self._appending = threading.Lock()
+        self._audio = StreamBuffer() if self.is_stream else Spool()
+        self._playback_start = arrived  # As if its listener had played it with no underrun.
+        self.jobs = Jobs(prepared, self.seed, self._audio, final=final)
 
-    # For the reader
+    # For the caller
+
+    @property
+    def ending(self) -> Ending | None:
+        return self.jobs.ending if self.state is State.DONE else None
 
     @property
     def finish_reason(self) -> Literal["stop", "length"]:
-        return "stop" if self.finished and self.finished.ending == "stop" else "length"
+        return "stop" if self.ending == "stop" else "length"
+
+    @property
+    def samples(self) -> int:
+        return self.jobs.samples
 
     @property
     def duration(self) -> float:
         """Seconds of audio made so far, before `speed` applies."""
         return self.samples / SAMPLE_RATE
+
+    @property
+    def captions(self) -> list[Caption]:
+        return self.jobs.captions
 
     @property
     def ttfb_ms(self) -> int | None:
@@ -107,146 +123,167 @@ class Request:
         admitted, ended = self.times.admitted, self.times.ended
         return None if admitted is None or ended is None else ended - admitted
 
-    @property
-    def captions(self) -> list[Caption]:
-        rate = SAMPLE_RATE * self.order.options.speed
-        captions = []
-        for segment in self.finished.segments if self.finished else ():
-            turn = None if segment.turn is None else self.order.turns[segment.turn]
-            speaker = self.order.script.speakers[turn.speaker].label if turn else None
-            captions.append(Caption(segment.start / rate, segment.end / rate, speaker, turn.text if turn else None))
-        return captions
+    def append(self, passages: list[Passage], voices: list[Voice], *, continues: bool, final: bool) -> None:
+        """Add cleaned text to a request that was submitted with `final=False`. It is ignored after the request's end.
+
+        `Turn.speaker` indexes `voices`. If it `continues`, the first turn goes on the last one, after a space.
+        """
+        with self._appending:
+            if self.jobs.final:
+                raise ValueError("The request already has all its text.")
+            self.text_bytes += sum(len(turn.text.encode()) + 1 for passage in passages for turn in passage.turns)
+            # Cutting a long text takes a while, so it is done outside the pool's lock.
+            self._owner.extend(self, self.jobs.cut_more(passages, voices, continues=continues), final=final)
 
     def cancel(self) -> None:
-        """Free the request's place. It does nothing to a request that has ended."""
+        """Free the request's slots. It does nothing to a request that has ended."""
         self.cancel_wanted = True
-        self._notify(self)
+        self._owner.reader_changed(self)
 
     def __iter__(self) -> Iterator[bytes]:
         """The model's PCM as it is made. A failure, or the run-away guard, is raised after the last of it."""
         while True:
-            with self._lock:
-                self._changed.wait_for(self._readable)
+            self._changed.wait_for(self._readable)
             if (pcm := self.take()) is None:
                 return
             if pcm:  # A rewind can take back the audio that woke us.
                 yield pcm
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        bell = Doorbell.of_running_loop()
         while True:
-            if sleeper := self._sleeper(bell, until=self._readable):
-                await sleeper
+            await self._changed.async_wait_for(self._readable)
             if (pcm := self.take()) is None:
                 return
             if pcm:
                 yield pcm
+            if len(pcm) == TAKE_BYTES:  # A long pause is always readable, and would keep the event loop to itself.
+                await asyncio.sleep(0)
 
     def take(self) -> bytes | None:
-        """Up to a second of unread PCM, without waiting. None after the last of it."""
-        with self._lock:
-            pcm = bytes(self._unread[:TAKE_BYTES])
-            del self._unread[:TAKE_BYTES]
-            self._heard |= bool(pcm)
+        """Up to a second of a stream's unread PCM, without waiting. None after the last of it."""
+        with self._changed.lock:
+            pcm = stream.take() if (stream := self._stream) else b""
             ended = self.ended.is_set()
         if pcm and self.paused_since is not None:
-            self._notify(self)
+            self._owner.reader_changed(self)
         if ended and not pcm:
             if self.error:
                 raise self.error
-            if self.finished and self.finished.ending == "guard":
+            if self.ending == "guard":
                 raise RanAway("The model ran past its length limit, so the audio may be cut short. Try another seed.")
             return None
         return pcm
 
     async def wait(self) -> None:
         """Return when the request is done, or raise its error."""
-        while sleeper := self._sleeper(Doorbell.of_running_loop(), until=self.ended.is_set):
-            await sleeper
+        await self._changed.async_wait_for(self.ended.is_set)
         if self.error:
             raise self.error
 
     def save(self, file: BinaryIO) -> float:
         """Move a whole request that is done into a file, and return its seconds. It blocks, in constant memory."""
-        encoder = FileEncoder(self.order.encoding, file)
-        self._spool.seek(0)
-        while pcm := self._spool.read(10 * SECOND):
+        assert isinstance(self._audio, Spool)
+        encoder = FileEncoder(self.prepared.encoding, file)
+        for pcm in self._audio.read():
             encoder.write(pcm)
         seconds = encoder.close()
-        self._close_spool()  # Or each long result that a caller keeps would hold a file open.
+        self._audio.close()  # Or each long result that a caller keeps would hold a file open.
         return seconds
 
-    def _readable(self) -> bool:
-        return bool(self._unread) or self.ended.is_set()
+    @property
+    def _stream(self) -> StreamBuffer | None:
+        """None until work begins, so that an opening pause is held back and an early failure gets its HTTP status."""
+        return self._audio if isinstance(self._audio, StreamBuffer) and self.times.first_audio is not None else None
 
-    def _sleeper(self, bell: Doorbell, until: Callable[[], bool]) -> asyncio.Future[None] | None:
-        """A future for the next change, or None if there is no need to wait."""
-        with self._lock:
-            if until():
-                return None
-            self._sleepers.append((bell, sleeper := bell.loop.create_future()))
-        return sleeper
+    def _readable(self) -> bool:
+        return bool(self.unread_seconds) or self.ended.is_set()
 
     # For the dispatcher
 
     @property
     def unread_seconds(self) -> float:
-        return len(self._unread) / SECOND
+        return stream.unread / SECOND if (stream := self._stream) else 0
 
-    def collect(self, pcm: bytes, now: float) -> None:
-        if self.times.first_audio is None:
-            self.times.first_audio = now
-        self.samples += len(pcm) // SAMPLE_BYTES
-        if self.job.live:
-            with self._lock:
-                self._unread += pcm
-                self._wake()
-        else:
-            self._spool.write(pcm)
+    def buffered_seconds(self, now: float) -> float:
+        """The playback that its listener still has."""
+        if isinstance(self._audio, Spool):
+            return 0.0
+        speed = self.prepared.options.speed
+        unplayed = self._playback_start + self.duration / speed - now if self.times.first_audio is not None else 0
+        return max(unplayed, self._audio.unread / SECOND / speed)
 
-    def rewind(self) -> bool:
-        """Forget the audio so far, in order to run again. False if the reader already has some of it."""
-        with self._lock:
-            if self._heard:
+    def admit(self, now: float, *, to_decode: bool) -> None:
+        if self.state is State.QUEUED:
+            self._move_to(State.RUNNING)
+        self.waiting_since, self.times.admitted = None, self.times.admitted or now
+        self.decoding |= to_decode
+        if to_decode:
+            with self._changed.lock:
+                self._publish(now, self.duration)
+
+    def requeue(self, now: float) -> None:
+        """No worker is working on it any more."""
+        if self.state is State.RUNNING:  # One that never began keeps its deadline, however many workers it meets.
+            self._move_to(State.QUEUED)
+            self.waiting_since, self.decoding = now, False
+
+    def write(self, job: JobRecord, pcm: bytes, now: float) -> None:
+        with self._changed.lock:
+            before = self.duration
+            self.jobs.write(job, pcm)
+            self._publish(now, before)
+
+    def finish_job(self, job: JobRecord, event: Finished, now: float) -> None:
+        with self._changed.lock:
+            before = self.duration
+            self.jobs.finish(job, event)
+            self._publish(now, before)
+
+    def extend(self, tail: list[Passage], now: float, *, final: bool) -> None:
+        with self._changed.lock:
+            before = self.duration
+            self.jobs.extend(tail, final=final)
+            if self.times.first_audio is not None:
+                self._publish(now, before)
+
+    def rewind(self, job: JobRecord) -> bool:
+        """Forget a lost job's audio. False if the reader already has some of it."""
+        with self._changed.lock:
+            if not self.jobs.rewind(job):
                 return False
-            self._unread.clear()
-        self._close_spool()
-        self._open_spool()
-        self.job = msgspec.structs.replace(self.job, kv=None)
-        self.samples, self.times, self.paused_since = 0, Times(self.times.arrived), None
+            if not self.samples and not any(other.admitted for other in self.jobs.running):
+                self.times = Times(self.times.arrived)
         return True
 
-    def end(self, outcome: Finished | TTSError, now: float, record: Callable[["Request"], None]) -> None:
+    def end(self, error: TTSError | None, now: float, record: Callable[["Request"], None]) -> None:
         """`record` runs before the reader is told, so whoever has a reply finds it in the log and the metrics."""
-        assert not self.ended.is_set(), "a request ends once"
-        with self._lock:
-            if isinstance(outcome, Finished):
-                self.state, self.finished = State.DONE, outcome
-            elif isinstance(outcome, Cancelled):
-                self.state, self.error = State.CANCELLED, outcome
-                self._unread.clear()
-            else:
-                self.state, self.error = State.FAILED, outcome
-            self.times.ended, self.paused_since = now, None
+        with self._changed.lock:
+            self.error, self.times.ended, self.paused_since = error, now, None
+            if error is None:
+                self.times.admitted = self.times.admitted or now
+                self._publish(now, self.duration)
+            elif isinstance(error, Cancelled) or not self.is_stream:  # A failed stream's audio can still be read.
+                self._audio.close()
+            self._move_to(State.CANCELLED if isinstance(error, Cancelled) else State.FAILED if error else State.DONE)
+        self.jobs.unfinished.clear()  # They may hold prefilled KV.
         record(self)
-        with self._lock:
+        with self._changed.lock:
             self.ended.set()
-            self._wake()
-        self.job = msgspec.structs.replace(self.job, kv=None)
-        if self.error:
-            self._close_spool()
+            self._wake_reader()
 
-    def _open_spool(self) -> None:
-        self._spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115 - it lives as long as the request
-        self._close_spool = weakref.finalize(self, _discard, self._spool)
+    def _move_to(self, state: State) -> None:
+        assert state in NEXT_STATES[self.state], f"a request cannot go from {self.state} to {state}"
+        self.state = state
 
-    def _wake(self) -> None:
-        self._changed.notify_all()
-        while self._sleepers:
-            bell, sleeper = self._sleepers.pop()
-            bell.ring(sleeper, urgent=not self._heard)
+    def _publish(self, now: float, seconds_before: float) -> None:
+        """Let the reader have the audio so far. A listener who had played all the earlier audio starts again now."""
+        if not self.samples:
+            return
+        if self.times.first_audio is None:
+            self.times.first_audio = self._playback_start = now
+        self._playback_start = max(self._playback_start, now - seconds_before / self.prepared.options.speed)
+        if self.is_stream:
+            self._wake_reader()
 
-
-def _discard(spool: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # Closing flushes, and the disk may be full.
-        spool.close()
+    def _wake_reader(self) -> None:
+        self._changed.notify_all(urgent=not (self._stream and self._stream.was_read))

@@ -1,4 +1,4 @@
-"""A live request in the format that it asked for.
+"""A stream in the format that it asked for.
 
 The first chunk, which may be empty, comes when the first audio exists. A stream that meets the run-away guard is
 finished before the error is raised, since the encoder may still hold the last word.
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def encoded(request: Request) -> Iterator[bytes]:
-    encoder = StreamEncoder(request.order.encoding)
+    encoder = StreamEncoder(request.prepared.encoding)
     try:
         yield from map(encoder.feed, request)
     except RanAway:
@@ -26,7 +26,7 @@ def encoded(request: Request) -> Iterator[bytes]:
 
 async def encoded_async(request: Request, in_thread: Callable[..., Awaitable[Any]]) -> AsyncIterator[bytes]:
     """`in_thread` calls a function off the event loop, as `asyncio.to_thread` does."""
-    encoding = request.order.encoding
+    encoding = request.prepared.encoding
 
     async def run(function: Callable[..., T], *args: object) -> T:
         return function(*args) if encoding.is_cheap else await in_thread(function, *args)

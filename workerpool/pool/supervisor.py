@@ -1,26 +1,28 @@
-"""The life of each worker: start, replace with back-off, unload when idle. Like the dispatcher, it has no clock."""
+"""Starts workers, replaces them with back-off, and unloads them when idle. Callers pass the time."""
 
 import logging
 from collections.abc import Callable
 
+from workerpool.audio import VoiceLibrary
 from workerpool.errors import SetupError
-from workerpool.messages import CannotStart, Died, Event, Loading, Ready, Role, Start, Stats
+from workerpool.messages import CannotStart, Capabilities, Died, Event, Loading, Ready, Role, Start, Stats
 from workerpool.pool.dispatcher import Dispatcher
 from workerpool.pool.worker import Link, Worker
 from workerpool.settings import Settings
+from workerpool.units import FRAME_SECONDS
 
 log = logging.getLogger("workerpool")
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.25, 30.0
-STEADY_SECONDS = 10  # A worker that lasts this long has its earlier failures forgiven.
+STEADY_SECONDS = 10  # Once a worker has lasted this long, its back-off is reset.
 MOST_FAILED_STARTS = 5
-START_SILENCE = 60  # Loading libraries can hold off a starting worker's signs of life.
+START_SILENCE = 60  # Seconds without a heartbeat that a starting worker may take to load its libraries.
 
 
 def plan_workers(settings: Settings) -> list[Worker]:
-    """Deal the workers out over the devices."""
-    speaking: Role = "decode" if settings.prefill_workers else "direct"
-    roles: list[Role] = [speaking for _ in range(settings.workers or len(settings.devices))]
+    """Spread the workers over the devices."""
+    decoding: Role = "decode" if settings.prefill_workers else "direct"
+    roles: list[Role] = [decoding for _ in range(settings.workers or len(settings.devices))]
     roles += ["prefill" for _ in range(settings.prefill_workers)]
     devices = [settings.devices[index % len(settings.devices)] for index in range(len(roles))]
     return [
@@ -30,16 +32,18 @@ def plan_workers(settings: Settings) -> list[Worker]:
 
 
 class Supervisor:
-    def __init__(self, dispatcher: Dispatcher, connect: Callable[[Worker], Link]) -> None:
+    def __init__(self, dispatcher: Dispatcher, library: VoiceLibrary, connect: Callable[[Worker], Link]) -> None:
         self.dispatcher, self.settings, self.workers = dispatcher, dispatcher.settings, dispatcher.workers
-        self.failure: SetupError | None = None  # Set when there is no hope of serving.
+        self.failure: SetupError | None = None  # Set when no worker can be started.
         self.unloaded = False  # From an idle unload until a worker is back.
-        self._connect = connect
+        self.model: Capabilities | None = None  # From the first Ready on. It has the workers' smallest context.
+        self._library, self._connect = library, connect
+        self._warned_slow = False
         self._busy_at = 0.0
 
     @property
-    def can_speak(self) -> bool:
-        return any(worker.speaks and worker.state == "ready" for worker in self.workers)
+    def can_decode(self) -> bool:
+        return any(worker.decodes and worker.state == "ready" for worker in self.workers)
 
     def tick(self, now: float) -> None:
         if self.failure:
@@ -48,21 +52,21 @@ class Supervisor:
         for worker in self.workers:
             if worker.state == "ready" and now - worker.ready_at > STEADY_SECONDS:
                 worker.failures = 0
-        self._follow_demand(now)
+        self._load_or_unload(now)
         for worker in self.workers:
-            patience = max(self.settings.worker_timeout, START_SILENCE if worker.state == "starting" else 0)
-            if worker.link and now - worker.last_heard > patience:
-                self.lose(worker, f"it made no progress for {patience:g} s", now)
+            timeout = max(self.settings.worker_timeout, START_SILENCE if worker.state == "starting" else 0)
+            if worker.link and now - worker.last_event_at > timeout:
+                self.replace(worker, f"it made no progress for {timeout:g} s", now)
             if worker.launch_at is not None and now >= worker.launch_at:
-                worker.state, worker.launch_at, worker.last_heard = "starting", None, now
+                worker.state, worker.launch_at, worker.last_event_at = "starting", None, now
                 try:
                     worker.link = self._connect(worker)
                 except (OSError, SetupError) as error:
-                    self.lose(worker, str(error), now)
+                    self.replace(worker, str(error), now)
 
-    def hear(self, worker: Worker, events: list[Event], now: float) -> None:
-        worker.last_heard = now
-        if worker.requests:
+    def handle(self, worker: Worker, events: list[Event], now: float) -> None:
+        worker.last_event_at = now
+        if worker.jobs:
             self._busy_at = now
         for event in events:
             match event:
@@ -71,25 +75,21 @@ class Supervisor:
                 case Stats():
                     worker.stats = event
                 case CannotStart():
-                    self.lose(worker, event.reason, now)
+                    self.replace(worker, event.reason, now)
                 case Died():
-                    self.lose(worker, event.reason, now, killed=event.killed)
+                    self.replace(worker, event.reason, now, killed=event.killed)
                 case Ready():
-                    worker.state, worker.info, worker.loading, worker.ready_at = "ready", event, None, now
-                    self.unloaded &= not worker.speaks
-                    self._busy_at = now
-                    log.info("Worker %d is ready on %s (%s, pid %d)", worker.id, event.device, event.mode, event.pid)
-                    self.dispatcher.dispatch()
+                    self._ready(worker, event, now)
                 case _:
                     self.dispatcher.handle(worker, event, now)
 
-    def lose(self, worker: Worker, reason: str, now: float, *, killed: bool = False) -> None:
+    def replace(self, worker: Worker, reason: str, now: float, *, killed: bool = False) -> None:
         was_ready = worker.state == "ready"
         worker.failures += 1
         self.stop(worker)
-        self.dispatcher.lose(worker, now, killed=killed)
-        hopeless = not was_ready and worker.failures >= MOST_FAILED_STARTS and not self.can_speak
-        if worker.info is None or hopeless:
+        self.dispatcher.worker_died(worker, now, killed=killed)
+        giving_up = not was_ready and worker.failures >= MOST_FAILED_STARTS and not self.can_decode
+        if worker.info is None or giving_up:
             self.failure = self.failure or SetupError(f"A worker cannot start: {reason}")
             return
         backoff = min(FIRST_BACKOFF * 2 ** min(worker.failures - 1, 10), LONGEST_BACKOFF)
@@ -101,16 +101,39 @@ class Supervisor:
             worker.link.kill()
         worker.state, worker.link, worker.launch_at, worker.loading = "stopped", None, None, None
         worker.stats = Stats()
-        worker.life += 1
+        worker.epoch += 1
 
-    def _follow_demand(self, now: float) -> None:
+    def _ready(self, worker: Worker, ready: Ready, now: float) -> None:
+        first_start, worker.info = worker.info is None, ready
+        model = min((each.info.model for each in self.workers if each.info), key=lambda model: model.context)
+        try:
+            self._library.use(model)  # Before the model is published, since requests are prepared outside the lock.
+        except SetupError as error:
+            self.failure = self.failure or error
+            return
+        self.model = model
+        worker.state, worker.loading, worker.ready_at = "ready", None, now
+        self.unloaded &= not worker.decodes
+        self._busy_at = now
+        log.info("Worker %d is ready on %s (%s, pid %d)", worker.id, ready.device, ready.mode, ready.pid)
+        if first_start and worker.decodes and ready.frame_seconds > FRAME_SECONDS and not self._warned_slow:
+            self._warned_slow = True
+            log.warning(
+                "A frame takes %.0f ms here and plays for %.0f ms, so live streams will stutter.%s",
+                1000 * ready.frame_seconds,
+                1000 * FRAME_SECONDS,
+                "" if model.takes_pieces else " For those, use --model microsoft/VibeVoice-Realtime-0.5B.",
+            )
+        self.dispatcher.dispatch(now)
+
+    def _load_or_unload(self, now: float) -> None:
         limit = self.settings.idle_unload
         if self.dispatcher.requests or any(worker.state == "starting" for worker in self.workers):
             self._busy_at = now
             for worker in self.workers:
                 if worker.state == "stopped" and worker.launch_at is None:
                     worker.launch_at = now
-        elif limit is not None and self.can_speak and now - self._busy_at > limit:
+        elif limit is not None and self.can_decode and now - self._busy_at > limit:
             log.info("No work for %g s: unloading the model", limit)
             self.unloaded = True
             for worker in self.workers:

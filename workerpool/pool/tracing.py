@@ -13,7 +13,7 @@ FLUSH_SECONDS = 2  # A collector that is down must not hold up a stop.
 
 
 class Tracer:
-    """Spans are made when a request ends, from the times that it kept, so the path of its audio pays nothing."""
+    """Spans are made when a request ends, from the times that it kept, so tracing costs its audio nothing."""
 
     def __init__(self) -> None:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -74,7 +74,7 @@ def configured_tracer() -> Tracer | None:
 
     if not variable("ENDPOINT") or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
         return None
-    # A cluster may set these for all that it runs, so neither fault is a reason not to serve.
+    # A cluster may set these variables for every program, so warn of a bad one and serve anyway.
     if variable("PROTOCOL") not in (None, "", "http/protobuf"):
         log.warning("No spans are sent: set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf, with the collector's HTTP port")
         return None
@@ -91,9 +91,9 @@ def _attributes(request: Request) -> dict[str, str | int | float]:
     figures: dict[str, str | int | float] = {
         "request_id": request.request_id,
         "outcome": request.state.value,
-        "stream": request.job.live,
-        "seed": request.job.seed,
-        "text_bytes": request.order.text_bytes,
+        "stream": request.is_stream,
+        "seed": request.seed,
+        "text_bytes": request.text_bytes,
         "audio_seconds": request.duration,
         "crashes": request.crashes,
     }

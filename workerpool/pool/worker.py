@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from workerpool.messages import Command, Died, Event, Loading, Ready, Start, Stats
+from workerpool.pool.jobs import JobRecord
 from workerpool.pool.request import Request
 
 
 class Link(Protocol):
-    """One life of a worker. Neither method blocks, and neither calls back."""
+    """The connection to one worker process. Neither method blocks, and neither calls back."""
 
     def send(self, command: Command) -> None: ...
 
@@ -26,31 +27,38 @@ class Worker:
     start: Start
     state: Literal["starting", "ready", "stopped"] = "stopped"
     link: Link | None = None
-    life: int = 0  # Counts links, so that a late word from a replaced one is ignored.
+    epoch: int = 0  # Goes up at each stop, so that late events from the old process are ignored.
     info: Ready | None = None  # From its latest start.
     loading: Loading | None = None
     stats: Stats = field(default_factory=Stats)
-    requests: dict[int, Request] = field(default_factory=dict)
-    unacknowledged: set[int] = field(default_factory=set)
+    jobs: dict[int, tuple[Request, JobRecord]] = field(default_factory=dict)  # Those that hold its slots, by id.
     processed: int = 0
     restarts: int = 0
     failures: int = 0  # In a row; it sets the back-off.
     launch_at: float | None = 0.0
     ready_at: float = 0.0
-    last_heard: float = 0.0
+    last_event_at: float = 0.0
 
     @property
-    def speaks(self) -> bool:
+    def decodes(self) -> bool:
         return self.start.role != "prefill"
+
+    @property
+    def context(self) -> int:
+        return self.info.model.context if self.info else 0
+
+    @property
+    def requests(self) -> set[Request]:
+        return {request for request, _ in list(self.jobs.values())}  # Copied, as the metrics read it with no lock.
 
     def send(self, command: Command) -> None:
         if self.link:
             self.link.send(command)
 
-    def free_slots(self, *, live: bool) -> int:
-        """It holds twice its batch. The second half is for live streams, so they never queue behind audiobooks."""
+    def free_slots(self, *, stream: bool) -> int:
+        """It holds twice its batch. The second half is for streams, so they never queue behind audiobooks."""
         if self.state != "ready":
             return 0
         batch = self.start.settings.batch_per_worker
-        free = 2 * batch - len(self.requests)
-        return free if live else min(free, batch - sum(not request.job.live for request in self.requests.values()))
+        free = 2 * batch - len(self.jobs)
+        return free if stream else min(free, batch - sum(not request.is_stream for request, _ in self.jobs.values()))

@@ -30,6 +30,7 @@ class Passage(msgspec.Struct, frozen=True):
 
     turns: list[Turn]
     pause: float = 0.0
+    continued: frozenset[int] = frozenset()  # The turns that were cut from one long turn with the turn before them.
 
 
 class Speaker(msgspec.Struct, frozen=True):
@@ -56,11 +57,11 @@ def parse_script(text: str, voice: VoiceOption, *, normalize: bool = True) -> Sc
     blocks = _blocks(lines, find_labels(lines, voices), voices)
     read = _spoken if normalize else _as_typed
     parts = [(block.who, part) for block in blocks for part in read(block.lines)]
-    if not any(isinstance(part, str) and has_words(part) for _, part in parts):
+    if not any(isinstance(part, list) and any(map(has_words, part)) for _, part in parts):
         raise InvalidRequest("There is nothing to say: give text with at least one letter or digit.", param="text")
 
     shown = {block.who: block.shown for block in reversed(blocks)}
-    speaking = {who for who, part in parts if isinstance(part, str)}
+    speaking = {who for who, part in parts if isinstance(part, list)}
     if len(speaking) > MAX_SPEAKERS:
         raise InvalidRequest(
             f"The script has {len(speaking)} speakers and the model takes {MAX_SPEAKERS}; merge some or split it.",
@@ -112,13 +113,13 @@ def _blocks(lines: list[str], labels: list[Label | None], voices: Voices) -> lis
     return blocks
 
 
-def _as_typed(lines: list[str]) -> Iterator[str | float]:
+def _as_typed(lines: list[str]) -> Iterator[list[str] | float]:
     if text := " ".join(filter(None, (line.strip() for line in lines))):
-        yield text
+        yield [text]
 
 
-def _spoken(lines: list[str]) -> Iterator[str | float]:
-    """The texts of a block's turns, and its pauses in seconds."""
+def _spoken(lines: list[str]) -> Iterator[list[str] | float]:
+    """A block's pauses in seconds, and between them its text, in pieces that are each a turn."""
     text, start = clean(lines), 0
     for tag in _PAUSE.finditer(text):
         yield from _turns(text[start : tag.start()])
@@ -132,8 +133,9 @@ def _spoken(lines: list[str]) -> Iterator[str | float]:
     yield from _turns(text[start:])
 
 
-def _turns(text: str) -> Iterator[str]:
-    return map(disarm_turn, filter(has_words, split_turn(text)))
+def _turns(text: str) -> Iterator[list[str]]:
+    if pieces := [disarm_turn(piece) for piece in split_turn(text) if has_words(piece)]:
+        yield pieces
 
 
 def _deal(voices: list[str], labelled: list[Who], cast: list[Who]) -> dict[Who, str]:
@@ -144,19 +146,21 @@ def _deal(voices: list[str], labelled: list[Who], cast: list[Who]) -> dict[Who, 
     return by_number if all(who in by_number for who in cast) else dict(zip(cast, voices, strict=False))
 
 
-def _passages(parts: list[tuple[Who, str | float]], cast: list[Who]) -> list[Passage]:
+def _passages(parts: list[tuple[Who, list[str] | float]], cast: list[Who]) -> list[Passage]:
     passages: list[Passage] = []
     turns: list[Turn] = []
+    continued: list[int] = []
     for who, part in parts:
-        if isinstance(part, str):
-            turns.append(Turn(cast.index(who), part))
+        if isinstance(part, list):
+            continued += range(len(turns) + 1, len(turns) + len(part))
+            turns += (Turn(cast.index(who), text) for text in part)
         elif turns:
-            passages.append(Passage(turns, part))
-            turns = []
+            passages.append(Passage(turns, part, frozenset(continued)))
+            turns, continued = [], []
         elif passages:
-            passages[-1] = Passage(passages[-1].turns, passages[-1].pause + part)
+            passages[-1] = msgspec.structs.replace(passages[-1], pause=passages[-1].pause + part)
         elif part:
             passages.append(Passage([], part))
     if sum(passage.pause for passage in passages) > MAX_SILENCE_HOURS * 3600:
         raise InvalidRequest(f"The pauses add up to over {MAX_SILENCE_HOURS} hours; split the script.", param="text")
-    return [*passages, Passage(turns)] if turns else passages
+    return [*passages, Passage(turns, 0.0, frozenset(continued))] if turns else passages

@@ -11,10 +11,9 @@ import msgspec
 
 from workerpool.cli.remote import Remote
 from workerpool.errors import EngineError, RanAway, TTSError
-from workerpool.messages import Ending
 from workerpool.options import Options
 from workerpool.pool import Pool
-from workerpool.pool.request import Caption
+from workerpool.pool.jobs import Caption, Ending
 
 POLL_SECONDS = 0.05
 
@@ -29,19 +28,17 @@ class Outcome:
 
 
 async def speak_here(pool: Pool, options: Options, write: Write, tell: Callable[[str], None]) -> Outcome:
-    order = pool.prepare(options)  # A wrong voice is found before the model loads.
     pool.start()
     try:
         while not pool.wait_ready(timeout=0):
             tell(pool.health().worker_states[0].loading or "starting")
             await asyncio.sleep(POLL_SECONDS)
-        [request] = pool.submit(order)
+        [request] = pool.submit(await asyncio.to_thread(pool.prepare, options))
         with contextlib.suppress(RanAway):
             async for pcm in request:
                 write(pcm)
-                await asyncio.sleep(0)  # With audio always at hand, nothing else would let an interruption in.
-        assert request.finished
-        return Outcome(request.finished.ending, request.captions, request.job.seed)
+        assert request.ending
+        return Outcome(request.ending, request.captions, request.seed)
     finally:
         pool.stop()
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import regex
 
-from workerpool.pool.request import Caption
+from workerpool.pool.jobs import Caption
 from workerpool.text import Script
 
 EXTENSIONS = (".srt", ".vtt")

@@ -9,7 +9,7 @@ from workerpool.errors import RanAway, TTSError
 from workerpool.http.front import Call, Front
 from workerpool.http.websocket.backlog import Backlog
 from workerpool.http.websocket.outbox import Outbox
-from workerpool.pool import Order, Request
+from workerpool.pool import Prepared, Request
 from workerpool.text import Dialogue, SentenceStream
 
 
@@ -18,7 +18,7 @@ class Config:
     """A `session.config` that is known to be good."""
 
     values: dict[str, Any]
-    trial: Order  # Of one word, with these options.
+    trial: Prepared  # Of one word, with these options.
     traceparent: str | None
 
 
@@ -26,7 +26,7 @@ class Config:
 class _Sentence:
     text: str
     call: Call
-    order: Order | TTSError
+    order: Prepared | TTSError
     take: Request | None = None
 
 

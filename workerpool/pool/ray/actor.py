@@ -44,5 +44,5 @@ class WorkerActor:
 
 
 def take_all(items: queue.SimpleQueue[T]) -> list[T]:
-    """Wait for one item, and take those behind it too. There must be no other taker."""
+    """Wait for one item, and take those behind it too. The queue must have no other consumer."""
     return [items.get(), *(items.get() for _ in range(items.qsize()))]

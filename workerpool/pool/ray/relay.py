@@ -1,4 +1,4 @@
-"""The Ray driver for one life of one worker."""
+"""The Ray driver for one worker process."""
 
 import contextlib
 import logging
@@ -21,7 +21,7 @@ from workerpool.wire import decode_command, encode, read_packet, write_packet
 log = logging.getLogger("workerpool")
 
 CONNECT_SECONDS = 30  # Left to itself, Ray tries for minutes.
-BEAT_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 
 
 class Relay:
@@ -34,7 +34,7 @@ class Relay:
 
     def run(self) -> NoReturn:
         _leave_signals_to_the_front()
-        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._read_commands, daemon=True).start()
         start = decode_command(self._commands.get())
         assert isinstance(start, Start)
         self._connect(start)
@@ -70,7 +70,7 @@ class Relay:
                 log.info("A %s worker is on the Ray node %s", start.role, ray.get(handle.address.remote()))
                 return handle
 
-    def _listen(self) -> None:
+    def _read_commands(self) -> None:
         try:
             with os.fdopen(0, "rb", closefd=False) as pipe:
                 while (packet := read_packet(pipe)) is not None:
@@ -104,25 +104,25 @@ class Relay:
 
     @contextlib.contextmanager
     def _waiting(self, stage: str, seconds: float, problem: str) -> Iterator[None]:
-        """Give the signs of life that a loading worker would, but not for ever."""
+        """Send heartbeats as a loading worker would, and give up after `seconds`."""
         done, deadline = threading.Event(), time.monotonic() + seconds
 
         def beat() -> None:
-            while not done.wait(BEAT_SECONDS):
+            while not done.wait(HEARTBEAT_SECONDS):
                 if time.monotonic() > deadline:
                     self._end(Died(f"{problem} (waited {seconds:g} s)"))
                 self._write(encode([Loading(stage)]))
 
-        heart = threading.Thread(target=beat, daemon=True)
-        heart.start()
+        heartbeat = threading.Thread(target=beat, daemon=True)
+        heartbeat.start()
         try:
             yield
         finally:
             done.set()
-            heart.join()
+            heartbeat.join()
 
 
 def _leave_signals_to_the_front() -> None:
-    """It decides when to stop, after draining."""
+    """The front decides when to stop, after draining."""
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: None)

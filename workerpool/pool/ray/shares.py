@@ -25,9 +25,9 @@ def settle(start: Start, wanted: Resources, node: Resources) -> Start:
     """The sharers are all the workers that Ray may put on the device, since they can arrive at any time."""
     if "GPU" in wanted:
         # Ray shows an actor only the GPU that it was given.
-        device, room = "cuda:0", int(1 / wanted["GPU"])
+        device, capacity = "cuda:0", int(1 / wanted["GPU"])
     else:
-        device, room = "cpu" if start.device == "auto" else start.device, int(node["CPU"] // wanted["CPU"])
+        device, capacity = "cpu" if start.device == "auto" else start.device, int(node["CPU"] // wanted["CPU"])
     # A node that offers roles is laid out for workers, and those of other fronts will fill it.
-    sharers = room if start.settings.ray_roles else min(room, start.sharers)
+    sharers = capacity if start.settings.ray_roles else min(capacity, start.sharers)
     return msgspec.structs.replace(start, device=device, rank=start.rank % sharers, sharers=sharers)

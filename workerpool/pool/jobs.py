@@ -1,0 +1,259 @@
+"""A request's jobs: which runs next, what it may make, and how they and the pauses join into one recording."""
+
+import collections
+import hashlib
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from workerpool.messages import Append, Finished, Job, Turn, Voice
+from workerpool.pool.buffers import Spool, StreamBuffer
+from workerpool.pool.cutting import cut_into_jobs
+from workerpool.pool.prepared import Prepared
+from workerpool.text.script import Passage
+from workerpool.units import FRAME_SAMPLES, MAX_SECONDS, SAMPLE_BYTES, SAMPLE_RATE
+
+# The text was all spoken; the caller's own `max_seconds` was reached; or the run-away guard cut it short.
+Ending = Literal["stop", "limit", "guard"]
+
+_job_ids = itertools.count()
+
+
+@dataclass(frozen=True)
+class Caption:
+    """Seconds in the delivered audio. Who says what is known only when the model's marks match the turns."""
+
+    start: float
+    end: float
+    speaker: str | None
+    text: str | None
+
+
+@dataclass(eq=False)
+class JobRecord:
+    """What the front knows of one job, through all its attempts."""
+
+    id: int
+    passage: int  # An index into the request's passages.
+    expected: int  # Samples with its pause: the guard, until the job has finished.
+    worker: int | None = None  # The id of the worker that holds it.
+    accepted: bool = False
+    admitted: bool = False
+    prefilled: bool = False
+    kv: bytes | None = None  # From a prefill worker, until a decode worker has it.
+    prompt_tokens: int = 0
+    sent_characters: int | None = None  # How much text its worker has. None once the worker has all of it.
+    samples: int = 0
+    finished: Finished | None = None
+    crashes: int = 0
+    crashed_at: int = 0  # The most samples that it had when a worker died.
+    suspect: bool = False  # Of causing a crash.
+
+
+class Jobs:
+    """Records are made as jobs are needed and dropped as they are joined, so no step looks at the whole script."""
+
+    def __init__(self, prepared: Prepared, seed: int, audio: StreamBuffer | Spool, *, final: bool) -> None:
+        self.final = final  # False while more text may come.
+        self.unfinished: dict[int, JobRecord] = {}  # By id, in the order of the script.
+        self.samples = 0  # Made so far, in any order.
+        self.captions: list[Caption] = []
+        self.ending: Ending | None = None
+        self._prepared, self._seed, self._audio = prepared, seed, audio
+        self._voices, self._labels = list(prepared.voices), list(prepared.labels)
+        # The first passage is the pause before any speech, and each of the others is a job.
+        opening = [Passage([])] if prepared.passages[0].turns else []
+        self._passages = opening + prepared.passages
+        self._limit = _sample_limit(prepared.options.max_seconds)
+        self._started = self._joined = 1  # Passages that have had a record, and those whose speech is joined.
+        self._unjoined: collections.deque[JobRecord] = collections.deque()
+        self._unjoined_samples = 0  # The sum of their `expected`.
+        self._joined_samples = 0
+        self._joined_pause = 0  # How many samples of the last joined passage's pause have been added.
+        self._cut_short = False  # A job has ended early, so no later one is of any use.
+        self._join()
+
+    @property
+    def running(self) -> list[JobRecord]:
+        """Those that a worker holds."""
+        return [job for job in self.unfinished.values() if job.worker is not None]
+
+    def next_job(self) -> JobRecord | None:
+        """The earliest job that could be given to a worker now."""
+        for job in self.unfinished.values():
+            if job.worker is None:
+                return job
+        if self._started == len(self._passages) or self._cut_short or (self._unjoined and self._is_stream):
+            return None
+        passage = self._passages[self._started]
+        guard = FRAME_SAMPLES * self._prepared.model.guard_frames(passage.turns)
+        # Near the limit, wait to learn how much of it the earlier jobs leave.
+        if self._unjoined and self._joined_samples + self._unjoined_samples + guard > self._limit:
+            return None
+        job = JobRecord(next(_job_ids), self._started, guard + _pause_samples(passage))
+        self.unfinished[job.id] = job
+        self._unjoined.append(job)
+        self._unjoined_samples += job.expected
+        self._started += 1
+        return job
+
+    def is_open(self, job: JobRecord) -> bool:
+        """Whether its turn may still grow."""
+        return not self.final and job.passage == len(self._passages) - 1 and not self._passages[-1].pause
+
+    def start(self, job: JobRecord, buffered_seconds: float) -> Job:
+        """The message that starts the job, with all the text that it has by now."""
+        prepared, turns = self._prepared, self._passages[job.passage].turns
+        speakers = sorted({turn.speaker for turn in turns})
+        kv, job.kv = job.kv, None
+        job.sent_characters = len(turns[0].text) if self.is_open(job) else None
+        return Job(
+            id=job.id,
+            turns=[Turn(speakers.index(turn.speaker), turn.text) for turn in turns],
+            voices=[self._voices[speaker] for speaker in speakers],
+            seed=job_seed(self._seed, job.passage - 1),
+            cfg_scale=prepared.cfg_scale,
+            steps=prepared.steps,
+            max_frames=self._max_frames(turns),
+            required_frames=min(self._max_frames(turns), prepared.model.guard_frames(turns)),
+            listener=self._is_stream,
+            speed=prepared.options.speed,
+            buffered_seconds=buffered_seconds,
+            final=job.sent_characters is None,
+            kv=kv,
+        )
+
+    def catch_up(self, job: JobRecord) -> Append | None:
+        """The message that brings a running job's worker up to date with its text, if one is needed."""
+        if job.sent_characters is None:
+            return None
+        [turn] = self._passages[job.passage].turns
+        text, final = turn.text[job.sent_characters :], not self.is_open(job)
+        job.sent_characters = None if final else len(turn.text)
+        return Append(job.id, text, final, self._max_frames([turn])) if text or final else None
+
+    def cut_more(self, passages: list[Passage], voices: list[Voice], *, continues: bool) -> list[Passage]:
+        """The last passage and those that follow it, once this text is added. It changes no passage."""
+        last = self._passages[-1]
+        more = [
+            Passage([Turn(self._speaker(voices[t.speaker]), t.text) for t in p.turns], p.pause, p.continued)
+            for p in passages
+        ]
+        if continues and more and more[0].turns and not last.pause:
+            first = more.pop(0)
+            last = Passage(last.turns + first.turns, first.pause, frozenset({1, *(n + 1 for n in first.continued)}))
+        cut_turns = self._prepared.options.normalize
+        tail: list[Passage] = []
+        for passage in cut_into_jobs([last, *more], self._voices, self._prepared.model, cut_turns=cut_turns):
+            if passage.turns:
+                tail.append(passage)
+            else:
+                tail[-1] = Passage(tail[-1].turns, tail[-1].pause + passage.pause)
+        return tail
+
+    def extend(self, tail: list[Passage], *, final: bool) -> None:
+        """Take the result of `cut_more`."""
+        self._passages[-1:], self.final = tail, final
+        self._join()
+
+    def write(self, job: JobRecord, pcm: bytes) -> None:
+        self._audio.write(job.id, pcm)
+        job.samples += len(pcm) // SAMPLE_BYTES
+        self.samples += len(pcm) // SAMPLE_BYTES
+
+    def rewind(self, job: JobRecord) -> bool:
+        """Forget the job's work, in order to run it again. False if the reader already has some of its audio."""
+        if not self._audio.discard(job.id):
+            return False
+        self.samples -= job.samples
+        job.samples, job.prefilled = 0, False
+        return True
+
+    def finish(self, job: JobRecord, event: Finished) -> None:
+        if isinstance(self._audio, Spool):
+            self._audio.flush(job.id)
+        del self.unfinished[job.id]
+        job.finished = event
+        self._cut_short |= event.ending == "length"
+        self._unjoined_samples -= job.expected
+        job.expected = job.samples + _pause_samples(self._passages[job.passage])
+        self._unjoined_samples += job.expected
+        self._join()
+
+    @property
+    def _is_stream(self) -> bool:
+        return self._prepared.options.stream
+
+    @property
+    def _frames_left(self) -> int:
+        return (self._limit - self._joined_samples) // FRAME_SAMPLES
+
+    @property
+    def _ending_at_limit(self) -> Ending:
+        return "guard" if self._prepared.options.max_seconds is None else "limit"
+
+    def _max_frames(self, turns: list[Turn]) -> int:
+        if self._prepared.options.max_seconds is not None:  # The caller's own limit replaces the guard.
+            return self._frames_left
+        return min(self._frames_left, self._prepared.model.guard_frames(turns))
+
+    def _speaker(self, voice: Voice) -> int:
+        if voice not in self._voices:
+            self._labels.append(voice.name)
+            self._voices.append(voice)
+        return self._voices.index(voice)
+
+    def _join(self) -> None:
+        """Add pauses and finished jobs to the recording, in order, until one is missing or the request ends."""
+        self.ending = self._join_pause()
+        while not self.ending and self._unjoined and self._unjoined[0].finished:
+            self.ending = self._join_speech(self._unjoined.popleft()) or self._join_pause()
+        if self.ending:
+            self.samples = self._joined_samples
+
+    def _join_pause(self) -> Ending | None:
+        wanted = _pause_samples(self._passages[self._joined - 1]) - self._joined_pause
+        if samples := min(wanted, self._limit - self._joined_samples):
+            self._audio.add_silence(samples * SAMPLE_BYTES)
+            self._joined_pause += samples
+            self._joined_samples += samples
+            self.samples += samples
+        more_speech = self._joined < len(self._passages)
+        if samples < wanted or (more_speech and self._frames_left < 1):
+            return self._ending_at_limit
+        return "stop" if self.final and not more_speech else None
+
+    def _join_speech(self, job: JobRecord) -> Ending | None:
+        assert job.finished
+        # A job that started before the earlier ones had finished may have made more than they left.
+        samples = min(job.samples, FRAME_SAMPLES * self._frames_left)
+        self._audio.join(job.id, samples * SAMPLE_BYTES)
+        rate, offset = SAMPLE_RATE * self._prepared.options.speed, self._joined_samples
+        for segment in job.finished.segments:
+            if segment.start < samples:
+                whole = segment.turn is not None and segment.end <= samples
+                turn = self._passages[job.passage].turns[segment.turn or 0] if whole else None
+                times = (offset + segment.start) / rate, (offset + min(segment.end, samples)) / rate
+                speaker, text = (self._labels[turn.speaker], turn.text) if turn else (None, None)
+                self.captions.append(Caption(*times, speaker, text))
+        self._unjoined_samples -= job.expected
+        self._joined_samples += samples
+        self._joined, self._joined_pause = self._joined + 1, 0
+        if job.finished.ending == "stop" and samples == job.samples and job.sent_characters is None:
+            return None
+        return self._ending_at_limit if self._frames_left < 1 else "guard"
+
+
+def job_seed(seed: int, number: int) -> int:
+    """A request's first job has its seed, and each later one derives its own."""
+    return int.from_bytes(hashlib.sha256(f"{seed}/{number}".encode()).digest()[:4]) if number else seed
+
+
+def _pause_samples(passage: Passage) -> int:
+    return round(passage.pause * SAMPLE_RATE)
+
+
+def _sample_limit(max_seconds: float | None) -> int:
+    # The nudge keeps 7.5 * (n / 7.5) from rounding down to n - 1.
+    return FRAME_SAMPLES * math.floor((max_seconds or MAX_SECONDS) * SAMPLE_RATE / FRAME_SAMPLES + 1e-9)

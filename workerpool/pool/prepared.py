@@ -1,0 +1,60 @@
+"""The slow part of submitting, done outside any lock: parse the script, load its voices and cut it into jobs."""
+
+import secrets
+from dataclasses import dataclass
+
+from workerpool.audio import Encoding, VoiceLibrary
+from workerpool.errors import Unavailable
+from workerpool.messages import Capabilities, Voice
+from workerpool.options import SEEDS, Options
+from workerpool.pool.cutting import check_length, cut_into_jobs
+from workerpool.settings import Settings
+from workerpool.text import parse_script
+from workerpool.text.script import Passage
+
+STILL_LOADING = "The model is still loading. Try again shortly."
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Options that are known to be good, and all that their takes share."""
+
+    options: Options
+    encoding: Encoding
+    model: Capabilities
+    passages: list[Passage]  # One for each job. The first may be only a pause.
+    voices: list[Voice]  # `Turn.speaker` indexes these and the labels.
+    labels: list[str]
+    seed: int
+    cfg_scale: float
+    steps: int
+    text_bytes: int
+
+
+def prepare(options: Options, library: VoiceLibrary, model: Capabilities | None, settings: Settings) -> Prepared:
+    encoding = Encoding(options.format, options.sample_rate, options.speed)
+    script = parse_script(options.text, options.voice, normalize=options.normalize)
+    if model is None:  # The model decides which kind of voice to load.
+        raise Unavailable(STILL_LOADING)
+    # A misspelt name is refused even if its speaker has no line.
+    asked = options.voice.values() if isinstance(options.voice, dict) else options.voice or []
+    for name in {asked} if isinstance(asked, str) else set(asked):
+        library.get(name)
+    voices = library.cast([speaker.voice for speaker in script.speakers])
+    passages = cut_into_jobs(script.passages, voices, model, cut_turns=options.normalize)
+    if options.max_seconds is None:
+        check_length(passages, model)
+    return Prepared(
+        options=options,
+        encoding=encoding,
+        model=model,
+        passages=passages,
+        voices=voices,
+        labels=[speaker.label for speaker in script.speakers],
+        seed=secrets.randbelow(SEEDS) if options.seed < 0 else options.seed,
+        cfg_scale=next(
+            scale for scale in (options.cfg_scale, settings.cfg_scale, model.cfg_scale) if scale is not None
+        ),
+        steps=options.ddpm_steps or settings.ddpm_steps or model.steps,
+        text_bytes=len(options.text.encode()),
+    )
