@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from workerpool.errors import TTSError, Unavailable
+from workerpool.http.downloads import run_with_voices
 from workerpool.http.lane import Lane
 from workerpool.http.settings import HttpSettings
 from workerpool.options import Options
@@ -69,7 +70,7 @@ class Front:
     async def prepare(self, values: Mapping[str, Any]) -> Prepared:
         size = sum(len(value) for value in values.values() if isinstance(value, str | list | dict))
         lane = self._scripts if size > LONG_TEXT else self.quick
-        return await lane.run(lambda: self.pool.prepare(Options.checked(values)))
+        return await run_with_voices(lane, lambda: self.pool.prepare(Options.checked(values)))
 
     def submit(self, prepared: Prepared, call: Call, *, continues: bool = False, final: bool = True) -> list[Request]:
         takes = self.pool.submit(prepared, call.id, call.arrived, call.traceparent, continues=continues, final=final)
