@@ -1,15 +1,15 @@
 """The page against the real front, on a worker whose pace and faults the test decides."""
 
-import os
 import time
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.audio.models import REALTIME
 from tests.http.stage import FRAME, Stage
 from tests.playground.browser import audio_clock_held, played, visiting
-from tests.support import until
-from workerpool.messages import Audio, Loading, Ready
+from tests.support import REALTIME_VOICES, until
+from workerpool.messages import Audio, Job, Loading
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def test_meeting_the_server_clears_its_own_error(browser):
         page.reload()
         expect(page.locator("#error")).to_contain_text("cannot be reached")
         page.unroute("**/v1/models")
-        stage.say(Ready(os.getpid(), "cpu", "eager"))
+        stage.get_ready()
         expect(page.locator("#error")).to_be_empty()
 
 
@@ -122,7 +122,7 @@ def test_the_strip_follows_the_server_from_loading_to_gone(browser):
         stage.say(Loading("downloading", 0.25))
         expect(page.locator("#loading-stage")).to_have_text("downloading: 25%")
         expect(page.locator("#speak")).to_be_disabled()
-        stage.say(Ready(os.getpid(), "cpu", "compiled"))
+        stage.get_ready("compiled")
         page.click("#speak")
         expect(page.locator("#loading")).to_be_hidden()
         expect(page.locator("#queued")).to_have_text("1")
@@ -138,6 +138,29 @@ def test_a_dialogue_is_cast_as_the_server_would_cast_it(browser):
         page.fill("#text", "Speaker 1: A.\nSpeaker 2: B.\nSpeaker 3: C.\nSpeaker 4: D.")
         for row, voice in enumerate(stage.pool.library.cast([None] * 4)):
             expect(page.locator(f"#voice-{row}")).to_have_value(voice.name)
+
+
+def test_the_voices_follow_the_model_and_a_prompt_can_be_added(browser, tmp_path):
+    (tmp_path / "heard.wav").touch()
+    (tmp_path / "made.pt").symlink_to(REALTIME_VOICES / "hz200.pt")
+    with (
+        Stage(prompted=False, warm=False, capabilities=REALTIME, voices=tmp_path) as stage,
+        visiting(browser, stage.url) as page,
+    ):
+        page.fill("#text", "Speaker 1: A.\nSpeaker 2: B.")
+        expect(page.locator("#voice-0")).to_contain_text("heard")
+        stage.get_ready()
+        expect(page.locator("#voice-0 option")).to_have_text(["made"])
+        expect(page.locator("#voice-1")).to_have_value("made")
+        page.click("#open-add-voice")
+        page.set_input_files("#sample-file", REALTIME_VOICES / "hz400.pt")
+        expect(page.locator("#sample-player")).to_be_hidden()
+        page.check("#consent")
+        page.click("#add-voice")
+        expect(page.locator("#voice-0")).to_have_value("hz400")
+        page.click("#speak")
+        expect(page.locator("#deck-status")).to_have_text("Done")
+        assert [job.voices[0].name for job in stage.commands if isinstance(job, Job)] == ["hz400", "made"]
 
 
 def test_it_asks_for_the_key_and_keeps_it_out_of_the_code(browser):
