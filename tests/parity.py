@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import soundfile
@@ -12,11 +13,20 @@ from tests.support import FIXTURES
 CHECKPOINT = FIXTURES / "parity" / "checkpoint"
 FOLDER = FIXTURES / "parity" / "cases"
 VOICES = FOLDER / "voices"
-CASES = json.loads((FOLDER / "cases.json").read_text(encoding="utf-8"))
+REALTIME_CHECKPOINT = FIXTURES / "realtime" / "checkpoint"
+REALTIME_VOICES = FIXTURES / "realtime" / "cases" / "voices"
+
+
+def cases_in(folder):
+    cases = json.loads((folder / "cases.json").read_text(encoding="utf-8"))
+    return [case | {"audio": str(folder / case["audio"])} for case in cases]
+
+
+CASES, REALTIME_CASES = cases_in(FOLDER), cases_in(REALTIME_VOICES.parent)
 
 
 def options(case):
-    voices = [voice.removeprefix("voices/").removesuffix(".wav") for voice in case["voices"]]
+    voices = [Path(voice).stem for voice in case["voices"]]
     settings = {"seed": case["seed"], "cfg_scale": case["cfg_scale"], "ddpm_steps": case["steps"]}
     return {"text": case["script"], "voice": voices, "normalize": False, **settings}
 
@@ -30,7 +40,7 @@ def snr(wanted, got):
 
 def score(case, audio: bytes):
     """Of a WAV file or of bare PCM, against upstream's audio."""
-    wanted, _ = soundfile.read(FOLDER / case["audio"], dtype="int16")
+    wanted, _ = soundfile.read(case["audio"], dtype="int16")
     wav = audio.startswith(b"RIFF")
     return snr(wanted, soundfile.read(io.BytesIO(audio), dtype="int16")[0] if wav else np.frombuffer(audio, "<i2"))
 

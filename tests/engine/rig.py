@@ -3,41 +3,68 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from functools import cache
 from unittest import mock
 
-from workerpool.audio import VoiceLibrary
-from workerpool.engine.compilation import use_disk_cache
-from workerpool.engine.load import load_vibevoice
-from workerpool.messages import Audio, Failed, Finished, Start
-from workerpool.options import Options
-from workerpool.pool import Order
-from workerpool.settings import Settings
+import torch
 
-library = cache(VoiceLibrary)
+from workerpool.audio import VoiceLibrary
+from workerpool.engine.runtime.compilation import use_disk_cache
+from workerpool.engine.runtime.load import load_vibevoice
+from workerpool.messages import Audio, Failed, Finished, Job, Start
+from workerpool.model.formats import TorchFormat
+from workerpool.model.placement import Placement
+from workerpool.settings import Settings
+from workerpool.text import parse_script
+
 use_disk_cache()  # Before any test imports Inductor, so that all share what the daemons compiled.
 
 
 @contextlib.contextmanager
 def bfloat16_products():
     """Load as for a GPU: torch's own product, with bfloat16 inputs and KV, even where a CPU must emulate them."""
-    with (
-        mock.patch("workerpool.engine.budget.cpu_has_bfloat16", lambda: True),
-        mock.patch("workerpool.model.kernels.available", lambda: False),
-    ):
+    format = TorchFormat(torch.bfloat16, torch.bfloat16)
+    placement = Placement(torch.device("cpu"), torch.bfloat16, format, format)
+    with mock.patch("workerpool.engine.runtime.load.choose_placement", lambda *_: placement):
         yield
+
+
+def kv_blocks(count):
+    """Load with a KV of just so many blocks."""
+
+    def shape(start, placement, checkpoint, slots):
+        language = checkpoint.config.language
+        return checkpoint.config.kv_layers, 2, count + 1, 16, language.kv_heads, language.head_size
+
+    return mock.patch("workerpool.engine.runtime.memory.kv_shape", shape)
 
 
 class Rig:
     def __init__(self, model, voices, role="direct", sharers=1, device="cpu", **settings):
         self.settings = Settings.checked(**{"model": model, "no_compile": True, "batch_per_worker": 8} | settings)
         self.engine = load_vibevoice(Start(self.settings, role, device, 0, sharers), lambda *_: None)
+        self.family, self.model = self.engine.family, self.engine.ready.model
+        self.library = VoiceLibrary(voices)
+        self.library.use(self.model)
         self.audio, self.endings, self.events = defaultdict(bytes), {}, []
-        self._voices, self._ids = voices, itertools.count()
+        self._ids = itertools.count()
 
-    def job(self, text, **options):
-        order = Order.prepare(Options.checked({"text": text, **options}), library(self._voices))
-        return order.job(next(self._ids), 0, self.settings)
+    def job(self, text, voice=None, normalize=True, seed=42, cfg_scale=None, ddpm_steps=None, **fields):
+        """The one generation of a script with no pauses."""
+        script = parse_script(text, voice, normalize=normalize)
+        [passage] = script.passages
+        guard = self.model.guard_frames(passage.turns)
+        frames = fields.pop("max_frames", guard)
+        return Job(
+            id=next(self._ids),
+            turns=fields.pop("turns", passage.turns),
+            voices=self.library.cast([speaker.voice for speaker in script.speakers]),
+            seed=seed,
+            cfg_scale=self.model.cfg_scale if cfg_scale is None else cfg_scale,
+            steps=ddpm_steps or self.model.steps,
+            max_frames=frames,
+            required_frames=min(frames, guard),
+            **fields,
+        )
 
     def add(self, text, **options):
         self.engine.add(job := self.job(text, **options))

@@ -1,81 +1,122 @@
-"""Attention, with a body for each kind of step. All read only each row's own stretch of the KV."""
+"""Attention over a paged KV, [layers, 2, blocks, block size, kv_heads, head size].
+
+A block table lists one branch's blocks in order. A row reads only the positions that its branch has written, so there
+is no mask through which a NaN left by another request could reach it.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from workerpool.model import kernels
 
-# (queries [rows, heads, size], one layer's KV [2, places, kv_heads, size]) -> [rows, heads, size]
-Attention = Callable[[Tensor, Tensor], Tensor]
+# (queries [rows, heads, size], one layer's KV) -> [rows, heads, size]
+Attend = Callable[[Tensor, Tensor], Tensor]
 
 
 class Span(NamedTuple):
-    """Consecutive rows that continue one sequence."""
+    """Consecutive rows that continue one branch."""
 
-    start: int  # Where the sequence lives in the KV.
-    past: int  # How much of it is there already.
+    table: Sequence[int]
+    past: int  # Positions that the branch has already.
     rows: int = 1
 
 
-def sliced(spans: Sequence[Span]) -> Attention:
-    """One call of SDPA for each span: prefill's body, and the fallback anywhere."""
-    causal_mask = functools.cache(_causal_mask)  # Every layer takes the same.
+class Layout(NamedTuple):
+    """Where the rows of one pass belong in the KV, and how they attend."""
+
+    positions: Tensor  # [rows], in their branches
+    indices: Tensor  # [rows]: block * block size + offset
+    attend: Attend
+
+
+def for_prefill(spans: Sequence[Span], kv: Tensor) -> Layout:
+    size = kv.shape[3]
+    rows = [(at, span.table[at // size] * size + at % size) for span in spans for at in _positions(span)]
+    positions, indices = torch.tensor(rows, device=kv.device).T
+    return Layout(positions, indices, _by_span(spans, kv))
+
+
+def upload(spans: Sequence[Span], kv: Tensor, width: int = 0) -> tuple[Tensor, Tensor]:
+    """Each row's position [rows] and block table [rows, at least `width`], as the two functions below take them."""
+    size = kv.shape[3]
+    rows = [(at, span.table[: at // size + 1]) for span in spans for at in _positions(span)]
+    tables = np.zeros((len(rows), max(width, *(len(table) for _, table in rows))), np.int32)
+    for padded, (at, table) in zip(tables, rows, strict=True):
+        assert at < len(table) * size, "a branch has outgrown its blocks"
+        padded[: len(table)] = table
+    return torch.tensor([at for at, _ in rows], device=kv.device), torch.from_numpy(tables).to(kv.device)
+
+
+def for_decode(positions: Tensor, tables: Tensor, kv: Tensor) -> Layout:
+    """Our kernel where it takes this KV, since SDPA costs a call for each row."""
+    if kv.device.type != "cpu" or kv.dtype != torch.float32 or not kernels.available():
+        spans = list(map(Span, tables.tolist(), positions.tolist()))
+        return Layout(positions, _indices(positions, tables, kv), _by_span(spans, kv))
 
     def attend(queries: Tensor, kv: Tensor) -> Tensor:
-        keys, values = kv.transpose(1, 2)[:, None]  # [1, kv_heads, places, size]
-        group = queries.shape[1] // kv.shape[2]
-        # The heads that share a key pose as further rows, so that it is read once: [1, kv_heads, rows * group, size].
+        assert kv.is_contiguous() and queries.dtype == kv.dtype and len(queries) == len(tables)
+        queries = queries.contiguous()
+        output = torch.empty_like(queries)
+        addresses = (tensor.data_ptr() for tensor in (queries, kv, positions, tables, output))
+        kernels.library().attend(*addresses, *queries.shape, *kv.shape[1:4], tables.shape[1], torch.get_num_threads())
+        return output
+
+    return Layout(positions, _indices(positions, tables, kv), attend)
+
+
+def for_cuda_graph(positions: Tensor, tables: Tensor, kv: Tensor) -> Layout:
+    """FlashAttention's paged kernel, in which no shape depends on the rows' lengths."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    starts = torch.arange(len(tables) + 1, dtype=torch.int32, device=kv.device)
+    longest, lengths = tables.shape[1] * kv.shape[3], (positions + 1).int()
+
+    def attend(queries: Tensor, kv: Tensor) -> Tensor:
+        output = varlen_attn(
+            queries, kv[0], kv[1], starts, None, 1, longest, seqused_k=lengths, block_table=tables, enable_gqa=True
+        )
+        assert isinstance(output, Tensor)
+        return output
+
+    return Layout(positions, _indices(positions, tables, kv), attend)
+
+
+def _positions(span: Span) -> range:
+    return range(span.past, span.past + span.rows)
+
+
+def _indices(positions: Tensor, tables: Tensor, kv: Tensor) -> Tensor:
+    size = kv.shape[3]
+    return tables.gather(1, positions[:, None] // size)[:, 0].long() * size + positions % size
+
+
+def _by_span(spans: Sequence[Span], kv: Tensor) -> Attend:
+    """One call of SDPA for each span, on a copy of its blocks."""
+    size, causal_mask = kv.shape[3], functools.cache(_causal_mask)  # Every layer takes the same masks.
+    tables = [torch.tensor(span.table[: -(-(span.past + span.rows) // size)], device=kv.device) for span in spans]
+
+    def attend(queries: Tensor, kv: Tensor) -> Tensor:
+        group = queries.shape[1] // kv.shape[3]
+        # The heads that share a key become further rows, so that it is read once: [1, kv_heads, rows * group, size].
         folded = queries.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)[None]
         outputs = []
-        for span, q in zip(spans, folded.split([span.rows * group for span in spans], 2), strict=True):
-            k, v = (part.narrow(2, span.start, span.past + span.rows) for part in (keys, values))
-            mask = causal_mask(span, group, q.dtype, q.device) if span.rows > 1 else None
-            outputs.append(scaled_dot_product_attention(q, k, v, mask))
+        for span, table, q in zip(spans, tables, folded.split([span.rows * group for span in spans], 2), strict=True):
+            branch = kv.index_select(1, table).flatten(1, 2)[:, : span.past + span.rows]
+            keys, values = branch.transpose(1, 2)[:, None]  # [1, kv_heads, positions, size]
+            mask = causal_mask(span.past, span.rows, group, q.dtype, q.device) if span.rows > 1 else None
+            outputs.append(scaled_dot_product_attention(q, keys, values, mask))
         attended: Tensor = torch.cat(outputs, 2)[0].unflatten(1, (-1, group))
         return attended.transpose(0, 1).flatten(1, 2).contiguous()
 
     return attend
 
 
-def stepwise(spans: Sequence[Span], kv: Tensor) -> Attention:
-    """For rows of one position each: our kernel where it takes this KV, since SDPA costs a call for each row."""
-    if kv.device.type != "cpu" or kv.dtype != torch.float32 or not kernels.available():
-        return sliced(spans)
-    assert all(span.rows == 1 and 0 <= span.start <= span.start + span.past < kv.shape[-3] for span in spans)
-    table = torch.tensor([(span.start, span.past + 1) for span in spans])
-
-    def attend(queries: Tensor, kv: Tensor) -> Tensor:
-        assert kv.is_contiguous() and queries.dtype == kv.dtype and len(queries) == len(table)
-        queries = queries.contiguous()
-        output = torch.empty_like(queries)
-        addresses = queries.data_ptr(), kv.data_ptr(), table.data_ptr(), output.data_ptr()
-        kernels.library().attend(*addresses, *queries.shape, *kv.shape[1:3], torch.get_num_threads())
-        return output
-
-    return attend
-
-
-def fused(starts: Tensor, lengths: Tensor, longest: int) -> Attention:
-    """One kernel for rows of one position each, with no shape that depends on their lengths. CUDA only."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    rows = torch.arange(len(starts) + 1, dtype=torch.int32, device=starts.device)
-    # With seqused_k, FlashAttention takes cu_seq_k as plain offsets, in any order.
-    offsets, used = torch.cat([starts, starts[-1:] + lengths[-1:]]).int(), lengths.int()
-
-    def attend(queries: Tensor, kv: Tensor) -> Tensor:
-        output = varlen_attn(queries, kv[0], kv[1], rows, offsets, 1, longest, seqused_k=used, enable_gqa=True)
-        assert isinstance(output, Tensor)
-        return output
-
-    return attend
-
-
-def _causal_mask(span: Span, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    hidden = torch.full((span.rows, span.past + span.rows), -torch.inf, dtype=dtype, device=device)
-    return hidden.triu_(span.past + 1).repeat_interleave(group, 0)
+def _causal_mask(past: int, rows: int, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    hidden = torch.full((rows, past + rows), -torch.inf, dtype=dtype, device=device)
+    return hidden.triu_(past + 1).repeat_interleave(group, 0)

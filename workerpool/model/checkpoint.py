@@ -12,7 +12,7 @@ from torch import Tensor
 from workerpool.errors import SetupError
 from workerpool.model.config import Config
 
-OUTPUT_HEAD = "lm_head.weight"
+OUTPUT_HEAD, END_CLASSIFIER = "lm_head.weight", "tts_eos_classifier"  # The names with no `model.` before them.
 _RENAMES = {
     "acoustic_tokenizer.": "audio_tower.",
     "semantic_tokenizer.encoder.": "semantic_tokenizer_encoder.",
@@ -39,7 +39,7 @@ class Checkpoint(Protocol):
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
     def unused(self) -> list[str]:
-        """The tensors that nobody took."""
+        """The tensors that were not taken, but for those that the released models leave unused too."""
 
 
 def saved_name(name: str, *, transformers_layout: bool) -> str:
@@ -49,7 +49,7 @@ def saved_name(name: str, *, transformers_layout: bool) -> str:
         index = int(match["sampler"] or match["stage"])
         return (f"conv_layers.{index - 1}" if index else "stem") + (".stage" if match["stage"] else "")
 
-    name = name if name == OUTPUT_HEAD else f"model.{name}"
+    name = name if name.startswith((OUTPUT_HEAD, END_CLASSIFIER)) else f"model.{name}"
     if transformers_layout:
         name = re.sub(r"(?:up|down)sample_layers\.(?P<sampler>\d+)\.0|stages\.(?P<stage>\d+)", stage, name)
         for old, new in _RENAMES.items():
@@ -88,7 +88,7 @@ class SavedCheckpoint:
                 raise SetupError(f"{shard} is missing or damaged ({error}); download it again") from None
         self.parameters = sum(math.prod(shape) for _, shape in self._index.values())
         self.identity = repr([(s.resolve(), s.stat().st_size, s.stat().st_mtime_ns) for s in shards(folder)])
-        self._unused = set(self._index) - ({OUTPUT_HEAD} if self.config.language.tied else set())
+        self._unused = set(self._index) - {OUTPUT_HEAD, "model.tts_language_model.embed_tokens.weight"}
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         name = saved_name(name, transformers_layout=self.config.transformers_layout)

@@ -33,7 +33,7 @@ class Convolution(nn.Module):
 def _downward(weights: Weights, name: str, inputs: int, outputs: int, stride: int = 1) -> Convolution:
     kernel = KERNEL if stride == 1 else 2 * stride
     weight = weights.take(f"{name}.weight", outputs, inputs, kernel).transpose(1, 2).flatten(1)
-    product = weights.product(weight, weights.floats(f"{name}.bias", outputs))
+    product = weights.product(name, weight, weights.floats(f"{name}.bias", outputs))
     return Convolution(product, inputs, outputs, kernel, stride)
 
 
@@ -41,7 +41,7 @@ def _upward(weights: Weights, name: str, inputs: int, outputs: int, stride: int)
     """A transposed convolution: `stride` output steps from this input step and the one before."""
     taps = weights.take(f"{name}.weight", inputs, outputs, 2 * stride).unflatten(2, (2, stride))
     weight = taps.flip(2).permute(3, 1, 2, 0).reshape(stride * outputs, 2 * inputs)
-    product = weights.product(weight, weights.floats(f"{name}.bias", outputs).repeat(stride))
+    product = weights.product(name, weight, weights.floats(f"{name}.bias", outputs).repeat(stride))
     return Convolution(product, inputs, outputs, kernel=2, stride=1)
 
 
@@ -75,6 +75,7 @@ class Codec(nn.Module):
         super().__init__()
         layers = list(layers)
         self.layers = nn.ModuleList(layers)
+        self.blocks: list[nn.Module] = [layer for layer in layers if isinstance(layer, Block)]
         self.history_shapes = [layer.history_shape for layer in layers]
 
     def forward(self, x: Tensor, histories: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:

@@ -57,7 +57,7 @@ class LanguageConfig:
         return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.ffn)
 
     def token_cost(self, position: int) -> float:
-        """Of reading a token there, where the first costs 1. Attention multiplies at about half the products' rate."""
+        """Of prefilling a token there, where the first costs 1. Attention runs at about half the products' rate."""
         return 1 + 2 * (2 * self.heads * self.head_size * position) / self.layer_weights
 
     @classmethod
@@ -93,16 +93,26 @@ class Config:
     head: HeadConfig
     acoustic: CodecConfig
     decoder: CodecConfig
-    semantic: CodecConfig
+    semantic: CodecConfig | None  # The Realtime model has none.
     dtype: torch.dtype  # What the weights were trained in.
     transformers_layout: bool = False
+    lower_layers: int = 0  # Of the Realtime model's language layers, the first ones, which read only text.
+
+    @property
+    def is_realtime(self) -> bool:
+        return self.semantic is None
+
+    @property
+    def kv_layers(self) -> int:
+        """Of its deepest stack, and so of a block of KV."""
+        return max(self.lower_layers, self.language.layers - self.lower_layers)
 
     @classmethod
     def parse(cls, config: Json) -> Self:
         try:
             parsed = cls._transformers(config) if "text_config" in config else cls._microsoft(config)
         except KeyError as error:
-            raise SetupError(f"config.json has no {error}, so this is not a VibeVoice 1.5B or 7B model") from None
+            raise SetupError(f"config.json has no {error}, so this is not a VibeVoice speech model") from None
         if any(math.prod(codec.strides) != FRAME_SAMPLES for codec in (parsed.acoustic, parsed.decoder)):
             raise SetupError(f"config.json describes a codec whose frame is not {FRAME_SAMPLES} samples")
         return parsed
@@ -111,13 +121,15 @@ class Config:
     def _microsoft(cls, config: Json) -> Self:
         language, head = config["decoder_config"], config["diffusion_head_config"]
         tied = language.get("tie_word_embeddings", config.get("tie_word_embeddings", False))
+        realtime = config.get("model_type") == "vibevoice_streaming"
         return cls(
             LanguageConfig.qwen2(language, tied=tied),
             HeadConfig(head["head_layers"], int(head["head_ffn_ratio"] * head["hidden_size"]), head["rms_norm_eps"]),
             CodecConfig.microsoft(config["acoustic_tokenizer_config"]),
             CodecConfig.microsoft(config["acoustic_tokenizer_config"], "decoder"),
-            CodecConfig.microsoft(config["semantic_tokenizer_config"]),
+            None if realtime else CodecConfig.microsoft(config["semantic_tokenizer_config"]),
             _dtype(config) or _dtype(language) or torch.float32,
+            lower_layers=language["num_hidden_layers"] - config["tts_backbone_num_hidden_layers"] if realtime else 0,
         )
 
     @classmethod

@@ -14,7 +14,7 @@ from workerpool.model.weights import Weights
 
 NAME = "prediction_head"
 FREQUENCIES = 128
-STEPS_A_PRODUCT = 10  # How many steps' conditioning is held at once.
+STEPS_PER_PRODUCT = 10  # How many steps' conditioning is held at once.
 
 
 class SolverStep(nn.Module):
@@ -69,8 +69,8 @@ class DiffusionHead(nn.Module):
         timesteps = self.timesteps[steps].T[:most_steps]  # [steps, rows]
         coefficients = self.coefficients[steps].transpose(0, 1).contiguous()  # [steps, rows, 5]
         x, clean = noise, torch.zeros_like(noise)
-        for first in range(0, most_steps, STEPS_A_PRODUCT):
-            times = self.time_embeddings[timesteps[first : first + STEPS_A_PRODUCT]]
+        for first in range(0, most_steps, STEPS_PER_PRODUCT):
+            times = self.time_embeddings[timesteps[first : first + STEPS_PER_PRODUCT]]
             # The conditioning does not depend on x, so its weights are read once for all these steps.
             modulations = self.modulate(functional.silu(condition + times[:, :, None]))
             for index, modulation in enumerate(modulations, first):

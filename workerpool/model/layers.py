@@ -2,9 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from workerpool.model.linear import PanelLinear
+from workerpool.model.formats import Format, Linear
 from workerpool.model.weights import Weights
 
 
@@ -22,28 +21,17 @@ class Norm(nn.Module):
 
 
 class FeedForward(nn.Module):
-    """Two products around a GELU, or around a SwiGLU if it is `gated`. The CPU kernel takes all three in one pass."""
-
-    def __init__(self, up: nn.Module, down: nn.Module, *, gated: bool) -> None:
+    def __init__(self, up: Linear, down: Linear, *, gated: bool) -> None:
         super().__init__()
         self.up, self.down, self.gated = up, down, gated
 
     def forward(self, x: Tensor) -> Tensor:
-        up, down = self.up, self.down
-        if isinstance(up, PanelLinear) and isinstance(down, PanelLinear):
-            operands = x, up.packed, up.affine, down.packed, down.affine, self.gated
-            y: Tensor = torch.ops.workerpool.panel_feed_forward(*operands)[..., : down.outputs]
-        elif self.gated:
-            gate, value = up(x).chunk(2, -1)
-            y = down(functional.silu(gate) * value)
-        else:
-            y = down(functional.gelu(up(x)))
-        return y
+        return self.up.format.feed_forward(x, self.up, self.down, self.gated)
 
 
-def swiglu(weights: Weights, name: str, width: int, inner: int, *, int8: bool = False) -> FeedForward:
-    gate_up = weights.fused({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, width, int8=int8)
-    return FeedForward(gate_up, weights.linear(f"{name}.down_proj", width, inner, int8=int8), gated=True)
+def swiglu(weights: Weights, name: str, width: int, inner: int, format: Format | None = None) -> FeedForward:
+    gate_up = weights.fused({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, width, format=format)
+    return FeedForward(gate_up, weights.linear(f"{name}.down_proj", width, inner, format=format), gated=True)
 
 
 def connector(weights: Weights, name: str, latent: int, hidden: int) -> nn.Module:

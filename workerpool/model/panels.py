@@ -1,5 +1,7 @@
 """Weights in the CPU kernels' form, which several processes can map, and the operators that multiply by them."""
 
+import functools
+import zlib
 from pathlib import Path
 
 import torch
@@ -25,9 +27,10 @@ def int16_scale(weight: Tensor) -> Tensor:
     return torch.cat([each.norm(dim=2).amax(1) for each in groups]).clamp(min=1e-30) / LENGTH
 
 
+@functools.cache
 def layout() -> str:
-    """Differs whenever packed weights would."""
-    return f"{kernels.library().panel_width()} {Path(__file__).read_text()}"
+    """Changes with this file, which decides how weights are packed."""
+    return f"{zlib.crc32(Path(__file__).read_bytes()):08x}"
 
 
 def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int]:
@@ -63,7 +66,7 @@ def _feed_forward(x: Tensor, up: Tensor, up_affine: Tensor, down: Tensor, affine
 
 
 def _readable(x: Tensor, packed: Tensor) -> Tensor:
-    """A convolution's windows [rows, time, inputs] are read where they lie."""
+    """A convolution's windows [rows, time, inputs] are read in place, with no copy."""
     assert x.dtype == torch.float32
     assert x.shape[-1] == packed.shape[1]
     return x if x.dim() == 3 and x.stride(2) == 1 else x.contiguous()

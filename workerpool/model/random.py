@@ -1,16 +1,21 @@
-"""`--model random`: the full-size architecture on seeded random weights, for capacity tests.
+"""`--model random` and `random-realtime`: the full-size architectures on seeded random weights, for capacity tests.
 
-It always chooses another frame: channel 0 of the residual stream is positive on entry, no layer
-writes to it, and the frame token's (tied) embedding is by far the largest in that channel.
+Neither ever ends. The first always chooses another frame: channel 0 of the residual stream is positive on entry, no
+layer writes to it, and the frame token's (tied) embedding is by far the largest in that channel. The second's end
+classifier gives a constant below zero.
 """
 
+import hashlib
 import math
 import re
 import zlib
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
+from workerpool.messages import Voice
+from workerpool.model.checkpoint import END_CLASSIFIER
 from workerpool.model.config import CodecConfig, Config, HeadConfig, LanguageConfig
 from workerpool.model.tokenizer import Control, Tokenizer
 
@@ -23,6 +28,16 @@ FULL_SIZE = Config(
     semantic=CodecConfig(32, _STRIDES, _DEPTHS, 128, 1e-5),
     dtype=torch.bfloat16,
 )
+FULL_SIZE_REALTIME = Config(
+    language=LanguageConfig(151_936, 896, 4864, 24, 14, 2, 64, 8192, 1e6, 1e-6, tied=False),
+    head=HeadConfig(layers=4, ffn=2688, eps=1e-5),
+    acoustic=FULL_SIZE.acoustic,
+    decoder=FULL_SIZE.decoder,
+    semantic=None,
+    dtype=torch.bfloat16,
+    lower_layers=4,
+)
+RANDOM_MODELS = {"random": FULL_SIZE, "random-realtime": FULL_SIZE_REALTIME}
 # Qwen2.5's own ids.
 CONTROL_IDS = {Control.END: 151_643, Control.SPEECH_START: 151_652, Control.SPEECH_END: 151_653, Control.FRAME: 151_654}
 CARRIER = 2.0  # What every input embedding holds in channel 0.
@@ -39,11 +54,22 @@ def random_tokenizer() -> Tokenizer:
     return Tokenizer(encode, [CONTROL_IDS[control] for control in Control])
 
 
-class RandomCheckpoint:
-    parameters = 2_704_021_987
+def random_voice(config: Config) -> Voice:
+    """A voice prompt for the Realtime model, about as long as the official ones."""
+    language, upper_layers = config.language, config.language.layers - config.lower_layers
+    sizes = {"lower": (config.lower_layers, 100), "positive": (upper_layers, 250), "negative": (upper_layers, 1)}
+    shapes: dict[str, tuple[int, ...]] = {"negative_hidden": (language.hidden,)}
+    for name, (layers, positions) in sizes.items():
+        shapes[name] = layers, 2, positions, language.kv_heads, language.head_size
+    generator = torch.Generator().manual_seed(0)
+    data = safetensors.torch.save({name: torch.randn(shape, generator=generator) for name, shape in shapes.items()})
+    return Voice("noise", hashlib.sha256(data).hexdigest(), data, sizes["positive"][1], bundled=True)
 
-    def __init__(self, config: Config = FULL_SIZE) -> None:
+
+class RandomCheckpoint:
+    def __init__(self, config: Config) -> None:
         self.config = config
+        self.parameters = 1_017_626_724 if config.is_realtime else 2_704_021_987
         self.identity = f"random {config}"
         self._draws = torch.randn(DRAWS, generator=torch.Generator().manual_seed(0))
 
@@ -66,6 +92,8 @@ class RandomCheckpoint:
     @staticmethod
     def _distribution(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
         gain = next((gain for part, gain in _GAINS.items() if part in name), 1.0)
+        if name.startswith(f"{END_CLASSIFIER}.fc2"):
+            return (-10 if name.endswith("bias") else 0), 0
         if not shape:
             return (0.2 if "scaling" in name else -0.05), 0
         if name.endswith(("bias", "embed_tokens.weight")):

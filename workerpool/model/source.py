@@ -11,7 +11,7 @@ from typing import Any
 from workerpool.errors import SetupError
 from workerpool.model.checkpoint import Checkpoint, SavedCheckpoint, read_json, shards
 from workerpool.model.config import Config
-from workerpool.model.random import RandomCheckpoint, random_tokenizer
+from workerpool.model.random import RANDOM_MODELS, RandomCheckpoint, random_tokenizer
 from workerpool.model.tokenizer import Tokenizer
 
 log = logging.getLogger("workerpool")
@@ -21,9 +21,9 @@ TOKENIZER_FILE = "tokenizer.json"
 
 
 def open_model(model: str, on_download: Callable[[float], None] = lambda _: None) -> tuple[Checkpoint, Tokenizer]:
-    if model == "random":
-        log.warning("--model random has random weights: it makes noise until its length limit, for capacity tests")
-        return RandomCheckpoint(), random_tokenizer()
+    if model in RANDOM_MODELS:
+        log.warning("--model %s has random weights: it makes noise until its length limit, for capacity tests", model)
+        return RandomCheckpoint(RANDOM_MODELS[model]), random_tokenizer()
     # The config comes first, so that a wrong name does not cost gigabytes.
     folder = _fetch(model, ["*.json"], lambda found: [found / "config.json"], on_download)
     Config.parse(read_json(folder / "config.json"))

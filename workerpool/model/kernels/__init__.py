@@ -1,4 +1,4 @@
-"""Builds the CPU kernels on first use, for the processor in hand."""
+"""Builds the CPU kernels on first use, for this processor."""
 
 import ctypes
 import functools
@@ -54,7 +54,7 @@ def build(*flags: str) -> ctypes.CDLL:
     for function, arguments in (
         (built.product, [*source, *layer, address, number]),
         (built.feed_forward, [*source, *layer, *layer, ctypes.c_bool, address, number]),
-        (built.attend, [*[address] * 4, *[number] * 6]),
+        (built.attend, [*[address] * 5, *[number] * 8]),
     ):
         function.argtypes, function.restype, function.errcheck = arguments, ctypes.c_bool, _raise_if_out_of_memory
     return built

@@ -19,7 +19,7 @@ struct Source {
   const float* row(long index) const { return values + index / steps * sequence_stride + index % steps * step_stride; }
 };
 
-// A layer, with room for its input in the form that it multiplies.
+// A layer, with a buffer for its input in the form that it multiplies.
 class Stage {
  public:
   Stage(Layer layer, long rows)

@@ -1,4 +1,4 @@
-// Vectors as wide as the processor's, and room for them.
+// Vectors as wide as the processor's, and aligned memory for them.
 
 #pragma once
 

@@ -14,7 +14,7 @@ import regex
 
 from workerpool.audio import BUNDLED_FOLDER
 from workerpool.audio.samples import Samples
-from workerpool.engine.loop import Report
+from workerpool.engine.worker.loop import Report
 from workerpool.errors import SetupError
 from workerpool.text import split_sentences
 from workerpool.units import SAMPLE_RATE
@@ -43,8 +43,8 @@ class Reader:
         pace = SynthesisConfig(length_scale=self.model.config.length_scale * self.shift)
         for sentence in split_sentences(_NOT_TEXT.sub(" ", text)):
             for phonemes in self.model.phonemize(sentence):
-                for breath in _breaths(phonemes):
-                    samples = self.model.phoneme_ids_to_audio(self.model.phonemes_to_ids(breath), pace)
+                for clause in _clauses(phonemes):
+                    samples = self.model.phoneme_ids_to_audio(self.model.phonemes_to_ids(clause), pace)
                     yield _resampled(cast(Samples, samples), round(self.model.config.sample_rate * self.shift))
 
 
@@ -85,7 +85,7 @@ def _fetch(path: str) -> Path:
         ) from None
 
 
-def _breaths(phonemes: list[str]) -> Iterator[list[str]]:
+def _clauses(phonemes: list[str]) -> Iterator[list[str]]:
     """Pieces of at most MAX_PHONEMES, cut after a clause or else a word."""
     while len(phonemes) > MAX_PHONEMES:
         gaps = [at for at in range(MAX_PHONEMES // 2, MAX_PHONEMES) if phonemes[at] == " "]

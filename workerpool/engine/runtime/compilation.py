@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from workerpool.errors import one_line
 from workerpool.model.codec import Block
-from workerpool.model.vibevoice import VibeVoice
 from workerpool.settings import cache_folder
 
 log = logging.getLogger("workerpool")
@@ -29,7 +28,7 @@ def check_close(name: str, fast: Tensor | Sequence[Tensor], plain: Tensor | Sequ
 
 
 Graph = Callable[..., Sequence[Tensor]]
-FEW_ROWS = 64  # Beside more, Dynamo costs little, and prompts of every length would each leave an entry.
+FEW_ROWS = 64  # With more, Dynamo's share is small, and each length of prompt would be remembered.
 
 
 class Region:
@@ -41,7 +40,7 @@ class Region:
 
     def __init__(self, module: nn.Module, exact: bool) -> None:
         self.name, self.exact, self.checking = type(module).__name__, exact, True
-        self.eager = module.forward
+        self.eager, self._is_block = module.forward, isinstance(module, Block)
         self._compiled = torch.compile(module.forward, fullgraph=True, dynamic=False, backend=_inductor)
         self._calls: dict[object, _Call] = {}
 
@@ -56,6 +55,8 @@ class Region:
     def _through_dynamo(self, layout: object, tensors: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
         for tensor in tensors if self.checking else ():
             torch._dynamo.mark_dynamic(tensor, 0)
+        if self.checking and self._is_block:  # A codec's block takes any number of frames.
+            torch._dynamo.mark_dynamic(tensors[0], 1)
         result: Tensor | tuple[Tensor, ...] = self._compiled(*tensors)
         if not _latest:
             raise Mismatch("the environment has switched torch.compile off")
@@ -76,25 +77,25 @@ class _Call:
         tensors: Sequence[Tensor],
         result: Tensor | tuple[Tensor, ...],
     ) -> None:
-        self._graph, self._places = graph, [_place(tensor, arguments) for tensor in tensors]
-        assert len(set(self._places)) == len(tensors), "one tensor was given twice"
-        self._fixed = [None if place in self._places else each for place, each in enumerate(arguments)]
+        self._graph, self._indices = graph, [_index(tensor, arguments) for tensor in tensors]
+        assert len(set(self._indices)) == len(tensors), "one tensor was given twice"
+        self._fixed = [None if index in self._indices else each for index, each in enumerate(arguments)]
         results = [result] if isinstance(result, Tensor) else result
-        self._pick = operator.itemgetter(*(_place(each, outputs) for each in results))
+        self._pick = operator.itemgetter(*(_index(each, outputs) for each in results))
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
         arguments = self._fixed.copy()
-        for place, tensor in zip(self._places, tensors, strict=True):
-            arguments[place] = tensor
+        for index, tensor in zip(self._indices, tensors, strict=True):
+            arguments[index] = tensor
         result: Tensor | tuple[Tensor, ...] = self._pick(self._graph(*arguments))
         return result
 
 
-def _place(tensor: Tensor, among: Sequence[object]) -> int:
+def _index(tensor: Tensor, among: Sequence[object]) -> int:
     return [id(each) for each in among].index(id(tensor))
 
 
-_latest: list[tuple[Graph, Sequence[object], Sequence[Tensor]]] = []  # From a graph's call to the region that made it.
+_latest: list[tuple[Graph, Sequence[object], Sequence[Tensor]]] = []  # The last call, for its region to keep.
 
 
 def _inductor(traced: torch.fx.GraphModule, examples: list[Tensor]) -> Graph:
@@ -108,12 +109,10 @@ def _inductor(traced: torch.fx.GraphModule, examples: list[Tensor]) -> Graph:
     return call
 
 
-def compile_model(model: VibeVoice, warm_up: Callable[[], None]) -> bool:
+def compile_regions(modules: list[nn.Module], exact: bool, warm_up: Callable[[], None]) -> bool:
     """Compile during `warm_up`, comparing each region with its eager form. False if the model stays eager."""
     _configure()
-    blocks = [layer for codec in (model.decoder, model.semantic) for layer in codec.layers if isinstance(layer, Block)]
-    modules = [*model.language.inputs, *model.language.outputs, model.head.step, *blocks]
-    regions = [Region(module, model.is_exact) for module in modules]
+    regions = [Region(module, exact) for module in modules]
     for module, region in zip(modules, regions, strict=True):
         vars(module)["forward"] = region
     try:

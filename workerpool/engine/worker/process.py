@@ -1,4 +1,4 @@
-"""Everything about being a child process: the pipes, signals, signs of life, and never outliving the front."""
+"""Everything about being a child process: the pipes, signals, heartbeats, and never outliving the front."""
 
 import ctypes
 import gc
@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable
 from typing import BinaryIO
 
-from workerpool.engine.host import tune_environment
-from workerpool.engine.loop import HEARTBEAT_SECONDS, Engine, Report, Send, serve
+from workerpool.engine.runtime.host import tune_environment
+from workerpool.engine.worker.loop import HEARTBEAT_SECONDS, Engine, Report, Send, serve
 from workerpool.errors import SetupError, one_line
 from workerpool.messages import CannotStart, Command, Event, Loading, Start
 from workerpool.wire import CommandCodec, encode, read_packet, write_packet
@@ -31,7 +31,7 @@ def run(load: Callable[[Start, Report], Engine]) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # Even a frozen worker dies with the front.
     commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(os.fdopen(0, "rb"), commands), daemon=True).start()
+    threading.Thread(target=_read_commands, args=(os.fdopen(0, "rb"), commands), daemon=True).start()
 
     def send(events: list[Event]) -> None:
         try:
@@ -59,7 +59,7 @@ def run(load: Callable[[Start, Report], Engine]) -> None:
         os._exit(1)
 
 
-def _listen(pipe: BinaryIO, commands: queue.SimpleQueue[Command]) -> None:
+def _read_commands(pipe: BinaryIO, commands: queue.SimpleQueue[Command]) -> None:
     codec = CommandCodec()
     try:
         while (packet := read_packet(pipe)) is not None:
@@ -81,10 +81,10 @@ def _load_with_heartbeat(load: Callable[[Report], Engine], send: Send) -> Engine
         while not loaded.wait(HEARTBEAT_SECONDS):
             send([progress])
 
-    heart = threading.Thread(target=beat, daemon=True)
-    heart.start()
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
     try:
         return load(report)
     finally:
         loaded.set()
-        heart.join()
+        thread.join()

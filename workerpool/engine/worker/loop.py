@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from workerpool.messages import Accepted, Cancel, Command, Event, Job, Pause, Ready
+from workerpool.messages import Accepted, Append, Cancel, Command, Event, Job, Pause, Ready
 from workerpool.settings import Settings
 
 HEARTBEAT_SECONDS = 0.25
@@ -31,8 +31,10 @@ class Engine(Protocol):
 
     def add(self, job: Job) -> None: ...
 
-    def cancel(self, job_id: int) -> None:
-        """Here and in `pause`, the job may have ended already."""
+    def append(self, more: Append) -> None:
+        """Here, in `cancel` and in `pause`, the job may have ended already."""
+
+    def cancel(self, job_id: int) -> None: ...
 
     def pause(self, job_id: int, paused: bool) -> None: ...
 
@@ -49,11 +51,13 @@ def serve(engine: Engine, settings: Settings, commands: queue.SimpleQueue[Comman
             match command:
                 case Job():
                     engine.add(command)
+                case Append():
+                    engine.append(command)
                 case Cancel():
                     engine.cancel(command.id)
                 case Pause():
                     engine.pause(command.id, command.paused)
-        send(engine.step() if engine.busy else [])
+        send(engine.step() if engine.busy else [])  # An empty list is a heartbeat.
 
 
 def _collect(commands: queue.SimpleQueue[Command], settings: Settings) -> list[Command]:

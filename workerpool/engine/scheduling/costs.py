@@ -17,19 +17,12 @@ class Cost:
         return self.fixed + self.each * size if size else 0.0
 
     def size(self, seconds: float) -> int:
-        """What fits in that time, or else in little more than the smallest step takes anyway."""
+        """The largest step that fits in that time, or that takes little longer than the smallest."""
         return math.floor((max(seconds, NEARLY_FREE * self.seconds(1)) - self.fixed) / self.each)
 
     def observe(self, size: float, seconds: float) -> None:
-        """Each term takes the blame for an error in proportion to its part in the estimate."""
+        """Correct each term in proportion to its part in the estimate."""
         estimate = self.seconds(size)
         error, share = min(max(seconds / estimate, 0.25), 4), self.fixed / estimate
         self.fixed *= error ** (0.4 * share)
         self.each *= error ** (0.4 * (1 - share))
-
-
-@dataclass(frozen=True)
-class Costs:
-    speaking: Cost  # For each row.
-    reading: Cost  # For each token near the start of a prompt.
-    encoding: Cost  # For each frame of a voice.

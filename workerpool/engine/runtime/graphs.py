@@ -1,16 +1,17 @@
-"""CUDA graphs: each piece of the step is captured for each bucket, and checked against a direct run."""
+"""CUDA graphs: each piece of the 1.5B's frame is captured for each bucket, and checked against a direct run."""
 
+import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from workerpool.engine.compilation import check_close
-from workerpool.engine.step import Piece, Pieces, Row, Step
+from workerpool.engine.families.longform import LongFormFamily, Piece, Pieces
+from workerpool.engine.runtime.compilation import check_close
+from workerpool.engine.runtime.trial import Trial
 from workerpool.errors import one_line
 from workerpool.model import attention
-from workerpool.model.tokenizer import Control
 
 log = logging.getLogger("workerpool")
 
@@ -18,10 +19,10 @@ log = logging.getLogger("workerpool")
 Capture = Callable[[Callable[[], tuple[Tensor, ...]]], Callable[[], tuple[Tensor, ...]]]
 
 
-def buckets(batch: int) -> list[int]:
+def buckets(batch: int) -> tuple[int, ...]:
     """1, 2, 3, 4, 6, 8, 12, ...: a step is padded by at most a half."""
     sizes = {size for power in range(batch.bit_length()) for size in (2**power, 3 * 2**power)}
-    return [*sorted(size for size in sizes if size < batch), batch]
+    return (*sorted(size for size in sizes if size < batch), batch)
 
 
 def cuda_capture() -> Capture:
@@ -61,33 +62,40 @@ class Graphed:
         return replay()
 
 
-def capture_step(step: Step, batch: int, trial_rows: Callable[[int], list[Row]], capture: Capture) -> bool:
-    """Capture all three pieces, or else the two with no attention. False if the step stays as it was."""
-    language, solver, codec = (Graphed(piece, capture) for piece in (step.language, step.model.head.step, step.codec))
-    for pieces in (Pieces(language, solver, codec, buckets(batch)), Pieces(None, solver, codec, buckets(batch))):
+def capture_frame(family: LongFormFamily, trial: Trial, exact: bool, capture: Capture) -> bool:
+    """Capture all three pieces, or else the two with no attention. False if the frame stays as it was."""
+    plain, sizes = family.pieces, buckets(trial.batch)
+    paged = functools.partial(family.language, lay_out=attention.for_cuda_graph)
+    language, solver, codec = (Graphed(piece, capture) for piece in (paged, plain.solver, plain.codec))
+    width = -(-family.limits.context // family.cache.block_size)
+    attempts = {
+        "The language model": Pieces(language, solver, codec, sizes, width),
+        "The whole step": Pieces(plain.language, solver, codec, sizes),
+    }
+    for part, pieces in attempts.items():
+        family.pieces = pieces._replace(
+            language=_checked("language", pieces.language, plain.language, exact),
+            solver=_checked("solver", solver, plain.solver, exact),
+            codec=_checked("codec", codec, plain.codec, exact),
+        )
         try:
-            for size in reversed(pieces.buckets):  # The largest first, so that the others fit in its memory.
-                for _ in range(2):  # The second time replays on other inputs than were captured.
-                    _check(step, pieces, trial_rows(size))
+            for size in reversed(sizes):  # The largest first, so that the others fit in its memory.
+                trial.decode(size, steps=2, frames=3)  # Later frames replay on other inputs than were captured.
         except Exception as error:
-            part = "The language model" if pieces.language else "The whole step"
             log.warning("%s runs without CUDA graphs: %.300s", part, one_line(error))
         else:
-            step.captured = pieces
+            family.pieces = pieces
             return True
+    family.pieces = plain
     return False
 
 
-def _check(step: Step, pieces: Pieces, rows: Sequence[Row]) -> None:
-    model, exact = step.model, step.model.is_exact
-    slots, starts, pasts, steps, cfg_scale, noise = step.upload(rows)
-    spans = [span for row in rows for span in (row.positive, row.negative)]
-    hidden, _ = step.language(slots, starts, pasts, attention.sliced(spans))
-    if pieces.language:
-        check_close("The language graph", pieces.language(slots, starts, pasts)[0], hidden, exact)
+def _checked(name: str, graphed: Piece, plain: Piece, exact: bool) -> Piece:
+    def run(*tensors: Tensor) -> tuple[Tensor, ...]:
+        wanted, got = plain(*tensors), graphed(*tensors)
+        # Integers are left out, since rounding may tip a near tie between control tokens.
+        floats = [[each for each in results if each.is_floating_point()] for results in (got, wanted)]
+        check_close(f"The {name} graph", floats[0], floats[1], exact)
+        return got
 
-    latent = model.head(noise, hidden, cfg_scale, steps, 2, model.head.step)
-    check_close("The solver graph", model.head(noise, hidden, cfg_scale, steps, 2, pieces.solver), latent, exact)
-
-    no_frame = torch.full_like(slots, Control.END)  # So the codec's state stands still between the two runs.
-    check_close("The codec graph", pieces.codec(slots, latent, no_frame), step.codec(slots, latent, no_frame), exact)
+    return run

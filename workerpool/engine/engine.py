@@ -1,0 +1,195 @@
+"""The VibeVoice engine. Each step admits what fits, asks the scheduler what to run, runs it and records the result."""
+
+import io
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import torch
+
+from workerpool.engine.families.family import Family
+from workerpool.engine.scheduling import admission
+from workerpool.engine.scheduling.scheduler import Decode, Prefill, Scheduler, note_audio
+from workerpool.engine.sequence import POSITIVE, Sequence, State
+from workerpool.messages import Admitted, Append, Audio, Event, Failed, Finished, Job, Prefilled, Ready, Stats
+from workerpool.units import FRAME_SECONDS
+
+log = logging.getLogger("workerpool")
+
+
+class VibeVoiceEngine:
+    def __init__(self, ready: Ready, family: Family[Any], scheduler: Scheduler, *, prefill_only: bool) -> None:
+        self.ready, self.family, self.scheduler, self._prefill_only = ready, family, scheduler, prefill_only
+        self.cache, self.slots = family.cache, family.slots
+        self.sequences: dict[int, Sequence] = {}  # The oldest first.
+        self._not_admitted: set[Sequence] = set()  # As far as the front has been told.
+        self._not_prefilled: set[Sequence] = set()
+        self._events: list[Event] = []
+        self._stats_are_stale = False
+        self._unobserved: list[tuple[int, float]] = []  # Rows and seconds of the steps since audio was last made.
+
+    @property
+    def busy(self) -> bool:
+        return self._stats_are_stale or not all(each.is_idle for each in self.sequences.values())
+
+    def add(self, job: Job) -> None:
+        sequence, now = self.family.sequence(msgspec.structs.replace(job, kv=None)), time.monotonic()
+        self.sequences[job.id], sequence.slot, sequence.served_at = sequence, self.slots.free.pop(), now
+        self.slots.inputs[sequence.slot] = self.family.first_input(sequence)
+        self._not_admitted.add(sequence)
+        self._not_prefilled.add(sequence)
+        if job.buffered_seconds:
+            sequence.underrun_at = now + job.buffered_seconds
+        if job.kv:
+            sequence.saved_kv, sequence.lengths = io.BytesIO(job.kv), list(sequence.prompt_lengths)
+        if not sequence.limits.hold(needed := sequence.lengths_after(job.required_frames)):
+            reason = (
+                f"A turn may need {needed[POSITIVE]:,} positions of the model's context, which has "
+                f"{sequence.limits.context:,}, and {sum(needed):,} of the worker's memory, which has "
+                f"{sequence.limits.capacity:,}. Split the turn, or raise --memory_per_worker."
+            )
+            self._end(sequence, Failed(job.id, reason, callers_fault=True))
+
+    def append(self, more: Append) -> None:
+        if sequence := self.sequences.get(more.id):
+            sequence.append(more.text, more.final)
+            sequence.max_frames = more.max_frames
+
+    def cancel(self, job_id: int) -> None:
+        if sequence := self.sequences.get(job_id):
+            self._release(sequence)
+
+    def pause(self, job_id: int, paused: bool) -> None:
+        if sequence := self.sequences.get(job_id):
+            sequence.paused = paused
+
+    def step(self) -> list[Event]:
+        began, rows = time.monotonic(), 0
+        admission.admit(list(self.sequences.values()), self.cache)
+        self._report_progress()
+        # The front learns of an admission before the work begins, so that queue time and prefill time stay apart.
+        if not any(isinstance(event, Admitted) for event in self._events):
+            match self.scheduler.plan(list(self.sequences.values()), began):
+                case Prefill(sequences, tokens):
+                    self._in_halves_if_needed(lambda batch: self._prefill(batch, tokens), sequences)
+                case Decode(sequences, most_pending):
+                    rows = self._decode(sequences, most_pending)
+            self._report_progress()
+        if not self.sequences:
+            self.cache.check_nothing_leaked()
+        events, self._events = [*self._events, self._stats(rows, time.monotonic() - began)], []
+        return events
+
+    def _prefill(self, batch: list[Sequence], tokens: int) -> None:
+        began = time.monotonic()
+        served, work = self.family.prefill(batch, tokens)
+        now = wait_for(self.cache.kv.device)
+        self.scheduler.prefill.observe(max(work, 1), now - began)
+        for sequence in served:
+            sequence.served_at = now
+
+    def _decode(self, planned: list[Sequence], most_pending: float) -> int:
+        batch, began = admission.grow(planned, list(self.sequences.values()), self.cache), time.monotonic()
+        if not batch:
+            return 0
+        self._in_halves_if_needed(self.family.frame, batch)
+        most_pending = min(most_pending, self.family.most_pending(len(batch)))
+        # When one must be sent all are, since the decoder's weights are read for any number of them.
+        sends = any(_must_send(sequence, most_pending) for sequence in batch)
+        pending = [each for each in batch if sends and each.pending and each.job.id in self.sequences]
+        for _, equals in itertools.groupby(sorted(pending, key=_count_pending), _count_pending):
+            self._in_halves_if_needed(self._send_audio, list(equals))
+        now = time.monotonic()
+        for sequence in batch:
+            sequence.served_at = now
+        self._unobserved.append((len(batch), now - began))
+        if sends or most_pending <= 1:
+            rows, seconds = (sum(each) / len(each) for each in zip(*self._unobserved, strict=True))
+            self.scheduler.decode.observe(rows, seconds)
+            self._unobserved.clear()
+        return len(batch)
+
+    def _send_audio(self, batch: list[Sequence]) -> None:
+        for sequence, pcm in zip(batch, self.family.audio(batch), strict=True):
+            if pcm is None:
+                self._fail(sequence, "The model's output is not a number. Try another voice, or --dtype float32.")
+            else:
+                note_audio(sequence, len(sequence.pending) * FRAME_SECONDS, time.monotonic())
+                self._events.append(Audio(sequence.job.id, pcm))
+                sequence.pending.clear()
+
+    def _report_progress(self) -> None:
+        for job_id, sequence in list(self.sequences.items()):
+            if sequence.blocks and sequence in self._not_admitted:
+                self._not_admitted.remove(sequence)
+                self._events.append(Admitted(job_id))
+            if sequence.blocks and sequence in self._not_prefilled and not sequence.prefill_left:
+                self._not_prefilled.remove(sequence)
+                tokens = sequence.prefix_lengths[POSITIVE] + len(sequence.tokens)
+                if self._prefill_only:
+                    kv = self.cache.dump(sequence.blocks, sequence.prompt_lengths)
+                    self._end(sequence, Prefilled(job_id, tokens, kv))
+                    continue
+                self._events.append(Prefilled(job_id, tokens))
+            if sequence.ending == "stop" and not sequence.frames:
+                self._fail(sequence, "The model ended without speaking its text. Try another voice or text.")
+            elif ending := sequence.ending:
+                self._end(sequence, Finished(job_id, ending, sequence.segments()))
+
+    def _in_halves_if_needed(self, work: Callable[[list[Sequence]], None], batch: list[Sequence]) -> None:
+        """When memory runs out, try each half, so that only a sequence that cannot run alone fails."""
+        try:
+            return work(batch)
+        except (RuntimeError, MemoryError) as error:
+            if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
+                raise
+        log.warning("A step of %d ran out of memory; lower --batch_per_worker or --memory_per_worker", len(batch))
+        if len(batch) == 1:
+            return self._fail(batch[0], "The worker ran out of memory. Try a shorter text.")
+        self._in_halves_if_needed(work, batch[: len(batch) // 2])
+        return self._in_halves_if_needed(work, batch[len(batch) // 2 :])
+
+    def _stats(self, rows: int, seconds: float) -> Stats:
+        cache, self._stats_are_stale = self.cache, False
+        used, total = (cache.blocks - cache.available) * cache.block_size, cache.blocks * cache.block_size
+        stats = Stats(rows, seconds, used, total, cache.hits, cache.misses)
+        cache.hits = cache.misses = 0
+        return stats
+
+    def _fail(self, sequence: Sequence, reason: str) -> None:
+        self._end(sequence, Failed(sequence.job.id, reason))
+
+    def _end(self, sequence: Sequence, event: Event) -> None:
+        self._events.append(event)
+        self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        del self.sequences[sequence.job.id]
+        self._not_admitted.discard(sequence)
+        self._not_prefilled.discard(sequence)
+        self.slots.release(sequence.slot)
+        if sequence.blocks:
+            self.cache.free(sequence.blocks)
+        if sequence.saved_kv:
+            sequence.saved_kv.close()
+        self._stats_are_stale = True
+
+
+def wait_for(device: torch.device) -> float:
+    """The time at which the device has done all that it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.monotonic()
+
+
+def _count_pending(sequence: Sequence) -> int:
+    return len(sequence.pending)
+
+
+def _must_send(sequence: Sequence, most_pending: float) -> bool:
+    """No more frames are held back than have been sent, so the first leaves at once."""
+    count = len(sequence.pending)
+    return count > 0 and (count >= most_pending or 2 * count > sequence.frames or sequence.state is not State.DECODE)

@@ -1,0 +1,1 @@
+"""All that differs between models in a worker."""

@@ -1,0 +1,76 @@
+"""Fills a long-form model's prefix a piece at a time: first its recordings are encoded, and then it is prefilled."""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from workerpool.engine.kv_cache import KVCache, Prefix
+from workerpool.engine.sequence import POSITIVE
+from workerpool.messages import Voice
+from workerpool.model import attention, prompt
+from workerpool.model.longform import Histories, LongForm, level_voice
+from workerpool.model.tokenizer import Control, Tokenizer
+from workerpool.units import FRAME_SAMPLES
+
+MOST_FRAMES = 16  # Of a recording at a time, since a frame's activations are large.
+TOKENS_PER_FRAME = 2  # Encoding a frame takes about as long as prefilling so many tokens.
+
+
+@dataclass(eq=False)
+class _Recording:
+    samples: Tensor  # Those that are left to encode.
+    embeddings: list[Tensor]
+    histories: Histories | None = None
+
+
+@dataclass
+class _Progress:
+    recordings: list[_Recording]
+    tokens: int = 0  # Prefilled so far.
+
+
+class VoicePrefixes:
+    def __init__(self, model: LongForm, tokenizer: Tokenizer, cache: KVCache) -> None:
+        self._model, self._tokenizer, self._cache = model, tokenizer, cache
+        # A recording stays encoded while any prefix with it is cached, ready for other sets of voices.
+        self._progress: WeakKeyDictionary[Prefix, _Progress] = WeakKeyDictionary()
+        self._recordings: WeakValueDictionary[str, _Recording] = WeakValueDictionary()
+
+    def ids(self, voices: list[Voice]) -> list[int]:
+        return prompt.prefix_ids(self._tokenizer, [voice.positions for voice in voices])
+
+    def fill(self, prefix: Prefix, voices: list[Voice], tokens: int) -> int:
+        """Work for as long as so many tokens take. Returns the work done, in tokens."""
+        if prefix not in self._progress:
+            self._progress[prefix] = _Progress(list(map(self._recording, voices)))
+        progress, kv = self._progress[prefix], self._cache.kv
+        for recording in progress.recordings:
+            if len(recording.samples):
+                return TOKENS_PER_FRAME * self._encode(recording, min(MOST_FRAMES, max(1, tokens // TOKENS_PER_FRAME)))
+        ids = self.ids(voices)
+        inputs = self._model.embed(ids)
+        is_frame = torch.tensor(ids) == self._tokenizer.control_ids[Control.FRAME]
+        inputs[is_frame] = torch.cat([piece for recording in progress.recordings for piece in recording.embeddings])
+        piece = inputs[progress.tokens : progress.tokens + tokens]
+        span = attention.Span(prefix.tables[POSITIVE], progress.tokens, len(piece))
+        self._model.language(piece, attention.for_prefill([span], kv), kv)
+        progress.tokens += len(piece)
+        prefix.filled = progress.tokens == len(ids)
+        return len(piece)
+
+    def _recording(self, voice: Voice) -> _Recording:
+        if not (recording := self._recordings.get(voice.digest)):
+            samples = level_voice(torch.frombuffer(bytearray(voice.data), dtype=torch.float32))
+            recording = self._recordings[voice.digest] = _Recording(samples, [])
+        return recording
+
+    def _encode(self, recording: _Recording, frames: int) -> int:
+        piece = recording.samples[: frames * FRAME_SAMPLES].to(self._cache.kv.device)
+        embeddings, recording.histories = self._model.encode_voice(piece, recording.histories)
+        recording.embeddings.append(embeddings)
+        recording.samples = recording.samples[len(piece) :]
+        if not len(recording.samples):
+            recording.samples, recording.histories = torch.empty(0), None
+        return len(embeddings)

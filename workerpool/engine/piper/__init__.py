@@ -1,0 +1,1 @@
+"""The Piper engine: small, for any CPU, and without torch."""

@@ -1,0 +1,1 @@
+"""Getting a model onto a device and up to speed."""

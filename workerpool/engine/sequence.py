@@ -1,0 +1,121 @@
+"""All that a worker knows of one job. Each family subclasses it with the rules of its own loop."""
+
+import abc
+import enum
+from collections.abc import Hashable
+from typing import IO, Any, Literal, NamedTuple
+
+import torch
+
+from workerpool.engine.kv_cache import Allocation, Lengths
+from workerpool.messages import Job, Segment
+from workerpool.model.attention import Span
+
+POSITIVE, NEGATIVE = 0, 1  # The branches that every family has.
+FRAMES_PER_BYTE = 0.6  # Of text. Ordinary English takes about 0.5.
+
+
+class State(enum.Enum):
+    """A sequence is in the first of these that applies."""
+
+    FINISHED = "the model has ended it, or it is at its length limit"
+    PAUSED = "its reader is far behind"
+    WAITING_FOR_TEXT = "its next frame needs text that has not arrived"
+    WAITING = "it has no blocks: it is new, or was swapped out"
+    PREFILL = "part of its prompt is not in the KV yet"
+    DECODE = "it can make a frame"
+
+
+class Limits(NamedTuple):
+    context: int  # Positions in the positive branch.
+    capacity: int  # Positions in all branches together.
+
+    def hold(self, lengths: Lengths) -> bool:
+        return lengths[POSITIVE] <= self.context and sum(lengths) <= self.capacity
+
+
+class Sequence(abc.ABC):
+    def __init__(self, job: Job, limits: Limits, tokens: list[int], prefix_lengths: Lengths, latent: int) -> None:
+        self.job, self.limits, self.tokens = job, limits, tokens  # The tokens are those after the prefix.
+        # Voices of equal length have equal tokens, so a prefix is known by their content.
+        self.prefix_key: Hashable = tuple(voice.digest for voice in job.voices) or None
+        self.prefix_lengths = prefix_lengths
+        self.lengths = [0] * len(prefix_lengths)  # What each branch holds so far.
+        self.slot = -1
+        self.blocks: Allocation | None = None
+        self.saved_kv: IO[bytes] | None = None  # While it is swapped out, or on its way from a prefill worker.
+        self.max_frames, self.frames = job.max_frames, 0
+        self.pending: list[Any] = []  # Frames that are made and not yet sent, in the family's own form.
+        self.paused = self.stopped = False
+        self.served_at = 0.0  # When it arrived, or last ran.
+        self.underrun_at: float | None = None  # When its listener's buffer runs out. None before its first audio.
+        self._random = torch.Generator("cpu").manual_seed(job.seed)
+        self.noise = torch.randn(latent, generator=self._random)  # For its next frame.
+
+    @property
+    def state(self) -> State:
+        if self.ending:
+            return State.FINISHED
+        if self.paused:
+            return State.PAUSED
+        if self.needs_text and not self.prefill_left:
+            return State.WAITING_FOR_TEXT
+        if self.blocks is None:
+            return State.WAITING
+        return State.PREFILL if self.prefill_left else State.DECODE
+
+    @property
+    def is_idle(self) -> bool:
+        return self.state in (State.PAUSED, State.WAITING_FOR_TEXT)
+
+    @property
+    def ending(self) -> Literal["stop", "length"] | None:
+        if self.stopped:
+            return "stop"
+        return "length" if self.frames >= self.max_frames or not self.limits.hold(self.next_lengths) else None
+
+    @property
+    def prefill_left(self) -> int:
+        return max(0, self.prompt_lengths[POSITIVE] - self.lengths[POSITIVE])
+
+    @property
+    def expected_lengths(self) -> Lengths:
+        """What it is admitted with: enough for an ordinary reading of its text, whatever `max_frames` allows."""
+        text_bytes = sum(len(turn.text.encode()) for turn in self.job.turns)
+        expected = self.lengths_after(min(self.job.required_frames, round(FRAMES_PER_BYTE * text_bytes) + 1))
+        lengths = tuple(map(max, expected, self.next_lengths))
+        return lengths if self.limits.hold(lengths) else tuple(map(max, self.prompt_lengths, self.next_lengths))
+
+    def span(self, branch: int, rows: int = 1) -> Span:
+        """The next positions of a branch."""
+        assert self.blocks
+        return Span(self.blocks.tables[branch], self.lengths[branch], rows)
+
+    def add_frame(self, frame: object) -> None:
+        self.pending.append(frame)
+        self.frames += 1
+        self.noise = torch.randn(len(self.noise), generator=self._random)
+
+    @property
+    def needs_text(self) -> bool:
+        return False
+
+    def append(self, text: str, final: bool) -> None:
+        raise NotImplementedError("this model needs all its text at the start")
+
+    @property
+    @abc.abstractmethod
+    def prompt_lengths(self) -> Lengths:
+        """At the end of prefill."""
+
+    @property
+    @abc.abstractmethod
+    def next_lengths(self) -> Lengths:
+        """The most that its next decode step can bring each branch to."""
+
+    @abc.abstractmethod
+    def lengths_after(self, frames: int) -> Lengths:
+        """For a whole generation of this many frames."""
+
+    @abc.abstractmethod
+    def segments(self) -> list[Segment]: ...
