@@ -27,7 +27,7 @@ import aiohttp
 import numpy as np
 import psutil
 
-from workerpool import cli, messages
+from workerpool import cli, messages, wire
 from workerpool.loadtest.client import Client, Record, poisson_arrivals
 from workerpool.loadtest.playback import listeners_held, play
 from workerpool.loadtest.settings import BUFFER_MS
@@ -49,16 +49,17 @@ def be_the_worker() -> None:
     batches = collections.deque({} for _ in range(BATCHES))  # The next one due is first: job id -> frames to come.
 
     def listen() -> None:
-        codec = messages.CommandCodec()
-        while packet := messages.read_packet(sys.stdin.buffer):
+        codec = wire.CommandCodec()
+        while packet := wire.read_packet(sys.stdin.buffer):
             commands.put(codec.decode(packet))
         os._exit(0)
 
     def send(events: list[messages.Event]) -> None:
-        messages.write_packet(sys.stdout.buffer, messages.encode(events))
+        wire.write_packet(sys.stdout.buffer, wire.encode(events))
 
     threading.Thread(target=listen, daemon=True).start()
-    send([messages.Ready(os.getpid(), "cpu", "eager")])
+    model = messages.Capabilities(context=65_536, speakers=4, voices="recordings", steps=10, cfg_scale=1.3)
+    send([messages.Ready(os.getpid(), "cpu", "eager", model)])
     due = time.monotonic()
     while True:
         try:
@@ -79,7 +80,7 @@ def be_the_worker() -> None:
                 batch.pop(job.id, None)
         elif isinstance(job, messages.Job):
             if (voice := job.voices[0]).digest not in spoken:
-                samples = np.resize(np.frombuffer(voice.samples, np.float32), (FRAMES, FRAME_SAMPLES))
+                samples = np.resize(np.frombuffer(voice.data, np.float32), (FRAMES, FRAME_SAMPLES))
                 spoken[voice.digest] = [(frame * 32767).astype("<i2").tobytes() for frame in samples]
             first, *batches[-1][job.id] = spoken[voice.digest]
             begun = [messages.Accepted(job.id), messages.Admitted(job.id), messages.Prefilled(job.id, 1)]

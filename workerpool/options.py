@@ -61,6 +61,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         except UnicodeEncodeError:
             raise InvalidRequest("An option holds an unpaired surrogate; send valid Unicode.") from None
 
+    @property
+    def voice_names(self) -> set[str]:
+        """Every voice that it names, whether or not its speaker has a line."""
+        if isinstance(self.voice, str):
+            return {self.voice}
+        return set(self.voice.values() if isinstance(self.voice, dict) else self.voice or ())
+
     def __post_init__(self) -> None:
         try:
             size = len(self.text.encode())

@@ -62,7 +62,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         "microsoft/VibeVoice-1.5B"
     )
     workers: Annotated[Workers | None, doc("Worker processes. Default: one per device.")] = None
-    batch_per_worker: Annotated[Count, doc("Most requests that one worker advances in a step.")] = 32
+    batch_per_worker: Annotated[Count, doc("Most jobs that one worker advances in a step.")] = 32
     max_wait_ms: Annotated[float, Meta(ge=0, le=60_000), doc("How long an idle worker collects a batch.")] = 5
     ddpm_steps: Annotated[
         Steps | None, doc("Diffusion steps a frame, unless a request says. Default: the model's.")
@@ -79,7 +79,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         str | None,
         doc("A fraction of the device, or a size such as `8GiB`. Default: what its slots can use, within its share."),
     ] = None
-    policy: Annotated[Literal["least_loaded", "round_robin"], doc("Which worker gets a request.")] = "least_loaded"
+    policy: Annotated[Literal["least_loaded", "round_robin"], doc("Which worker gets a job.")] = "least_loaded"
     voices: Annotated[str | None, doc("Folder of the voice library. Default: the user's data folder.")] = None
     voice: Annotated[str | None, doc("Default voice: a name or a file. Default: a bundled voice.")] = None
     max_queue: Annotated[Amount, doc("Most waiting requests; past it, 429.")] = 256

@@ -78,6 +78,11 @@ def test_a_file_however_it_was_saved(say, encoding, line_end):
     assert heard(Path("out.wav").read_bytes()) == SPOKEN
 
 
+def test_a_misspelt_voice_is_found_before_the_model_loads(say):
+    status, [line] = say("Hi.", "-o", "out.wav", "--voice", "nobody", "--model", "/nowhere", url=None)
+    assert (status, "hazel" in line) == (2, True)
+
+
 def test_a_mapping_of_voices(say):
     assert say("id: Hi.", "--voice", '{"id": "d"}', "-o", "out.wav")[0] == 0
     assert heard(Path("out.wav").read_bytes()) == [("d", "Hi.")]
@@ -129,8 +134,8 @@ def test_an_interrupted_run_leaves_a_file_that_plays(daemon, tones, number, here
 @pytest.mark.parametrize(
     ("ending", "flags", "hint"),
     [
-        (lambda id: Finished(id, "guard", [Segment(0, 3200, None)]), [], "length limit"),
-        (lambda id: Finished(id, "guard", [Segment(0, 3200, None)]), ["--max_seconds", 60], "length limit"),
+        (lambda id: Finished(id, "length", [Segment(0, 3200, None)]), [], "length limit"),
+        (lambda id: Finished(id, "length", [Segment(0, 3200, None)]), ["--max_seconds", 60], "length limit"),
         (lambda id: Failed(id, "The engine's own words."), [], "own words"),
     ],
 )

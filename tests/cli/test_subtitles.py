@@ -4,7 +4,7 @@ import av
 import pytest
 
 from workerpool.cli.say.subtitles import cues, render
-from workerpool.pool.request import Caption
+from workerpool.pool.jobs import Caption
 from workerpool.text import parse_script
 
 SCRIPT = parse_script("Speaker 1: Yes.\nSpeaker 2: Maybe so.\nSpeaker 1: Yes.\nSpeaker 2: Fine.", None)
@@ -39,6 +39,21 @@ def test_every_turn_gets_one_cue(captions, times):
 def test_turns_after_a_limit_get_no_cue():
     assert cues(SCRIPT, [known(0, 5, 0), unknown(5, 9)], whole=False) == [known(0, 5, 0), known(5, 9, 1)]
     assert cues(SCRIPT, [known(0, 5, 0)], whole=False) == [known(0, 5, 0)]
+
+
+def test_a_caption_of_a_whole_long_turn_becomes_several_cues():
+    text = " ".join(f"This is sentence {number}." for number in range(100, 160))
+    script = parse_script(f"Speaker 1: {text}\nSpeaker 2: Fine.", None)
+    result = cues(script, [Caption(0, 90, "Speaker 1", text), known(90, 91, 3)], whole=True)
+    assert [cue.text for cue in result] == [turn.text for turn in script.passages[0].turns]
+    times = [time for cue in result for time in (cue.start, cue.end)]
+    assert times == pytest.approx([0, 33, 33, 66, 66, 90, 90, 91])
+
+
+def test_after_a_job_that_ends_inside_a_line_the_estimate_goes_on_from_there():
+    script = parse_script("One, two. Three, four.", None)
+    first = Caption(0, 2, "Speaker 1", "One, two.")
+    assert cues(script, [first, unknown(2, 3)], whole=False) == [first, Caption(2, 3, "Speaker 1", "Three, four.")]
 
 
 def test_the_two_formats():

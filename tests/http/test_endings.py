@@ -82,6 +82,8 @@ def test_while_loading():
         assert stage.health()["status"] == "loading"
         problem(stage.call("/ready"), 503)
         problem(stage.tts("Hi."), 503)
+        problem(stage.tts("Hi.", voice="nobody"), 503)  # The model decides which voices there are.
+        problem(stage.tts("..."), 400)
 
 
 @pytest.mark.parametrize("options", [{}, {"stream": True}, {"stream_format": "sse"}], ids=str)

@@ -86,7 +86,7 @@ def test_the_buffer_is_enough_at_any_steady_pace_and_small_at_a_fast_one(page):
 
 
 def test_a_cut_stream_is_an_error_and_its_audio_is_kept(page, stage):
-    stage.end(begin(page, stage, "Hello."), "guard")
+    stage.end(begin(page, stage, "Hello."), "length")
     expect(page.locator("#error")).to_contain_text("cut short")
     with page.expect_download() as download:
         page.click("#download")
@@ -99,7 +99,7 @@ def test_meeting_the_server_leaves_a_requests_error(page, stage):
     held = []
     page.route("**/v1/models", lambda route: held.append(route))
     page.reload()
-    stage.end(begin(page, stage, "Hello."), "guard")
+    stage.end(begin(page, stage, "Hello."), "length")
     expect(page.locator("#error")).to_contain_text("cut short")
     until(lambda: page.title() and held)  # Playwright runs handlers only during a call.
     held[-1].fulfill(json={"data": [{"id": "late"}]})

@@ -1,4 +1,7 @@
-from tests.pool.puppets import Puppets
+import msgspec
+import pytest
+
+from tests.pool.puppets import LONG_FORM, ONE_SPEAKER, Puppets
 from workerpool.messages import CannotStart
 
 
@@ -54,3 +57,30 @@ def test_a_worker_with_work_is_not_unloaded():
     pool.begin(pool.submit(stream=True))
     pool.wait(50)
     assert pool.workers[0].state == "ready"
+
+
+@pytest.mark.parametrize(("model", "way_out"), [(LONG_FORM, True), (ONE_SPEAKER, False)])
+def test_a_server_slower_than_real_time_says_so_once(caplog, model, way_out):
+    pool = Puppets(model, frame_seconds=0.24, workers=2)
+    pool.lose(pool.workers[0])
+    pool.wait(1)
+    [warning] = [record for record in caplog.records if "stutter" in record.message]
+    assert (warning.levelname, "240 ms" in warning.message) == ("WARNING", True)
+    assert ("--model microsoft/VibeVoice-Realtime-0.5B" in warning.message) == way_out
+
+
+def test_a_server_that_keeps_up_gives_no_warning(caplog):
+    assert Puppets(frame_seconds=0.13).workers[0].state == "ready"
+    assert "stutter" not in caplog.text
+
+
+def test_jobs_are_cut_for_the_smallest_context_and_earlier_ones_avoid_it():
+    pool = Puppets(workers=2)
+    earlier = pool.submit("Hi. [pause 1s] " * 4, stream=True)
+    small = msgspec.structs.replace(LONG_FORM, context=2000)
+    pool.say(pool.workers[1], msgspec.structs.replace(pool.ready, model=small))
+    assert pool.supervisor.model == small
+    for _ in range(3):
+        pool.finish(earlier)
+        assert pool.holder(earlier).id == 0
+    assert len(pool.jobs(pool.submit("Some words. " * 200))) > 1

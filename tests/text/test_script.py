@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from workerpool.errors import InvalidRequest
-from workerpool.messages import Passage, Turn
+from workerpool.messages import Turn
 from workerpool.text import is_speakable, parse_script
 from workerpool.text.breaks import MAX_TURN_CHARS
+from workerpool.text.script import Passage
 
 CASES = json.loads((Path(__file__).parents[1] / "fixtures" / "scripts.json").read_text())
 

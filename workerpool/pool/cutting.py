@@ -101,7 +101,8 @@ def _first_job_length(text: str, budget: int, model: Capabilities) -> int:
         return len(text)
 
     def characters_within(positions: float) -> int:
-        return bisect.bisect(range(1, len(text) + 1), positions, key=lambda length: _positions(text[:length], model))
+        lengths = range(1, min(len(text), budget) + 1)
+        return bisect.bisect(lengths, positions, key=lambda length: _positions(text[:length], model))
 
     least, most = max(1, characters_within(NEARLY_FULL * budget)), max(1, characters_within(budget))
     for end in sentence_ends(text, least):

@@ -80,10 +80,10 @@ class Jobs:
         return [job for job in self.unfinished.values() if job.worker is not None]
 
     def next_job(self) -> JobRecord | None:
-        """The earliest job that could be given to a worker now."""
-        for job in self.unfinished.values():
-            if job.worker is None:
-                return job
+        """The job that should be given to a worker next, if there is one now."""
+        if waiting := [job for job in self.unfinished.values() if job.worker is None]:
+            # Prefilled jobs go first, or their KV would keep an earlier job from being prefilled again.
+            return next((job for job in waiting if job.prefilled), waiting[0])
         if self._started == len(self._passages) or self._cut_short or (self._unjoined and self._is_stream):
             return None
         passage = self._passages[self._started]

@@ -31,7 +31,7 @@ class Metrics(Collector):
         self._queue_wait = histogram("queue_wait_seconds", "From arrival to the start of work")
         self._first_audio = histogram("first_audio_seconds", "From arrival to the first audio made")
         self._frame = histogram("frame_seconds", "One step of a batch")
-        self._batch = histogram("batch_size", "Requests in a step", ROWS)
+        self._batch = histogram("batch_size", "Jobs in a step", ROWS)
         self._factor = histogram("real_time_factor", "Seconds of work for a second of audio", FACTORS)
         self._outcomes = Counter("workerpool_requests", "Requests by outcome", ["outcome"], registry=registry)
         self._cache = Counter("workerpool_voice_cache", "Voice prefix look-ups", ["result"], registry=registry)
@@ -67,7 +67,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("workerpool_queue_size", "Accepted requests that are not running", self._queue_size())
-        held = GaugeMetricFamily("workerpool_held_requests", "Requests that hold a slot", labels=["worker"])
+        held = GaugeMetricFamily("workerpool_held_requests", "Requests that hold at least one slot", labels=["worker"])
         used = GaugeMetricFamily("workerpool_kv_used_positions", "KV reserved by requests", labels=["worker"])
         total = GaugeMetricFamily("workerpool_kv_total_positions", "KV that the budget allows", labels=["worker"])
         restarts = CounterMetricFamily("workerpool_restarts", "Workers replaced", labels=["worker"])

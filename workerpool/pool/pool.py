@@ -61,7 +61,7 @@ def new_request_id() -> str:
 
 
 class Pool:
-    def __init__(self, settings: Settings, launch: Launch | None = None) -> None:
+    def __init__(self, settings: Settings, launch: Launch | None = None, *, warn_if_slow: bool = True) -> None:
         self.settings = settings
         self.library = VoiceLibrary(settings.voices_folder, settings.voice)
         self._launch = launch or (launch_on_ray if settings.ray else ProcessLink)
@@ -70,6 +70,7 @@ class Pool:
         self._workers = plan_workers(settings)
         self._dispatcher = Dispatcher(settings, self._workers, self._ended)
         self._supervisor = Supervisor(self._dispatcher, self.library, self._connect)
+        self._supervisor.warn_if_slow = warn_if_slow
         self.metrics = Metrics(self._workers, lambda: self.health().queue_size)
         self.observers: list[Callable[[Request], None]] = [self.metrics.ended]  # Run at each ending, under the lock.
         self._tracer = configured_tracer()

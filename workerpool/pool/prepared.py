@@ -36,9 +36,7 @@ def prepare(options: Options, library: VoiceLibrary, model: Capabilities | None,
     script = parse_script(options.text, options.voice, normalize=options.normalize)
     if model is None:  # The model decides which kind of voice to load.
         raise Unavailable(STILL_LOADING)
-    # A misspelt name is refused even if its speaker has no line.
-    asked = options.voice.values() if isinstance(options.voice, dict) else options.voice or []
-    for name in {asked} if isinstance(asked, str) else set(asked):
+    for name in options.voice_names:  # A misspelt name is refused even if its speaker has no line.
         library.get(name)
     voices = library.cast([speaker.voice for speaker in script.speakers])
     passages = cut_into_jobs(script.passages, voices, model, cut_turns=options.normalize)

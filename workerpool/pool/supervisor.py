@@ -37,8 +37,8 @@ class Supervisor:
         self.failure: SetupError | None = None  # Set when no worker can be started.
         self.unloaded = False  # From an idle unload until a worker is back.
         self.model: Capabilities | None = None  # From the first Ready on. It has the workers' smallest context.
+        self.warn_if_slow = True  # Until it has warned once.
         self._library, self._connect = library, connect
-        self._warned_slow = False
         self._busy_at = 0.0
 
     @property
@@ -116,8 +116,8 @@ class Supervisor:
         self.unloaded &= not worker.decodes
         self._busy_at = now
         log.info("Worker %d is ready on %s (%s, pid %d)", worker.id, ready.device, ready.mode, ready.pid)
-        if first_start and worker.decodes and ready.frame_seconds > FRAME_SECONDS and not self._warned_slow:
-            self._warned_slow = True
+        if first_start and worker.decodes and ready.frame_seconds > FRAME_SECONDS and self.warn_if_slow:
+            self.warn_if_slow = False
             log.warning(
                 "A frame takes %.0f ms here and plays for %.0f ms, so live streams will stutter.%s",
                 1000 * ready.frame_seconds,

@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
         refuse_flags(args, Settings, "is for a local engine; drop it, or drop --url", skip=REQUEST_FLAGS)
         speech = speak_there(remote, options, recording.write)
     else:
-        speech = speak_here(*_local(args, options), recording.write, recording.tell)
+        speech = speak_here(*_local(args, options, piped=output is None), recording.write, recording.tell)
     try:
         with recording:
             outcome = asyncio.run(_until_signalled(speech))
@@ -125,13 +125,14 @@ def _expected_seconds(script: Script) -> float:
     return sum(part.pause + sum(subtitles.usual_seconds(turn.text) for turn in part.turns) for part in script.passages)
 
 
-def _local(args: argparse.Namespace, options: Options) -> tuple[Pool, Options]:
+def _local(args: argparse.Namespace, options: Options, *, piped: bool) -> tuple[Pool, Options]:
     """A pool for one caller, who may take their time. Here a lone voice may be a file."""
     suited = {"batch_per_worker": 1, "reader_timeout": 1e9, "no_compile": len(options.text) < WORTH_COMPILING}
     changes: dict[str, Any] = {name: value for name, value in suited.items() if given(args, name) is None}
     if isinstance(options.voice, str) and os.path.isfile(options.voice):  # noqa: PTH113 (never raises)
         changes["voice"] = options.voice
-    pool = Pool(msgspec.structs.replace(settings_from(args, Settings, skip=REQUEST_FLAGS), **changes))
+    settings = msgspec.structs.replace(settings_from(args, Settings, skip=REQUEST_FLAGS), **changes)
+    pool = Pool(settings, warn_if_slow=piped)  # A file cannot stutter.
     return pool, msgspec.structs.replace(options, voice=pool.library.default_name) if "voice" in changes else options
 
 

@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from workerpool.cli.remote import Remote
-from workerpool.errors import EngineError, RanAway, TTSError
+from workerpool.errors import EngineError, RanAway, TTSError, Unavailable
 from workerpool.options import Options
 from workerpool.pool import Pool
 from workerpool.pool.jobs import Caption, Ending
@@ -28,6 +28,9 @@ class Outcome:
 
 
 async def speak_here(pool: Pool, options: Options, write: Write, tell: Callable[[str], None]) -> Outcome:
+    for name in options.voice_names:  # A misspelt name is found before the model loads.
+        with contextlib.suppress(Unavailable):  # Whether this voice can be used depends on the model.
+            pool.library.get(name)
     pool.start()
     try:
         while not pool.wait_ready(timeout=0):

@@ -3,12 +3,13 @@
 import bisect
 import html
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import regex
 
 from workerpool.pool.jobs import Caption
 from workerpool.text import Script
+from workerpool.text.breaks import split_turn
 
 EXTENSIONS = (".srt", ".vtt")
 LETTERS_A_SECOND = 15
@@ -32,14 +33,16 @@ def cues(script: Script, captions: Sequence[Caption], *, whole: bool) -> list[Ca
     ]
     runs = [list(run) for _, run in itertools.groupby(captions, key=lambda caption: caption.text is None)]
     result: list[Caption] = []
+    at = 0  # The first line that has no cue yet.
     for run, following in itertools.zip_longest(runs, runs[1:]):
-        at = len(result)
         if run[0].text is not None:
-            result += run
+            result += (cue for caption in run for cue in _shortened(caption))
+            at = _skip(run, lines, at)
         elif following:
             ends_script = whole and following is runs[-1]
             end = len(lines) - len(following) if ends_script else _find(following, lines, at + 1)
             result += _spread(lines[at:end], run)
+            at = end
         else:
             result += _spread(lines[at:] if whole else _reached(lines[at:], run, result), run)
     return result
@@ -57,6 +60,25 @@ def render(cues: Sequence[Caption], extension: str, speed: float) -> str:
             text = _SRT_MARKUP.sub("\u2060", f"{cue.speaker}: {cue.text}" if named else cue.text or "")
             blocks.append(f"{number}\n{times.replace('.', ',')}\n{text}\n\n")
     return "".join(blocks)
+
+
+def _shortened(caption: Caption) -> Iterable[Caption]:
+    """A model with one speaker marks only the end of a whole turn, which may be minutes long."""
+    pieces = list(split_turn(caption.text or ""))
+    return _spread([(caption.speaker, piece) for piece in pieces], [caption]) if len(pieces) > 1 else [caption]
+
+
+def _skip(captions: list[Caption], lines: list[_Line], at: int) -> int:
+    """The line in which the text goes on after these captions. If they end inside it, it loses what they hold."""
+    letters = sum(len((caption.text or "").replace(" ", "")) for caption in captions)
+    while letters and at < len(lines):
+        speaker, text = lines[at][0], lines[at][1] or ""
+        offsets = [offset for offset, letter in enumerate(text) if letter != " "]
+        if letters < len(offsets):
+            lines[at] = speaker, text[offsets[letters] :]
+            break
+        letters, at = letters - len(offsets), at + 1
+    return at
 
 
 def _find(captions: list[Caption], lines: list[_Line], start: int) -> int:
