@@ -16,7 +16,7 @@ SPARE_FRAMES = 75  # The run-away guard allows ten seconds beyond what the text 
 
 class Turn(msgspec.Struct, frozen=True, array_like=True, gc=False):
     speaker: int  # An index into the voices.
-    text: str  # One line.
+    text: str  # One line, unless it is as the caller typed it.
 
 
 class Voice(msgspec.Struct, frozen=True):

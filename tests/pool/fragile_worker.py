@@ -3,7 +3,7 @@
 import os
 
 from workerpool.engine.__main__ import load
-from workerpool.engine.process import run
+from workerpool.engine.worker.process import run
 
 
 def load_fragile(start, report):
@@ -11,7 +11,7 @@ def load_fragile(start, report):
     step = engine.step
 
     def fragile_step():
-        if any("Boom" in run.job.passages[0].turns[0].text and run.samples for run in engine.runs.values()):
+        if any("Boom" in each.job.turns[0].text and each.frames for each in engine.sequences.values()):
             os._exit(1)
         return step()
 

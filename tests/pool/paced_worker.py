@@ -4,7 +4,7 @@ import time
 from unittest import mock
 
 from workerpool.engine.__main__ import load
-from workerpool.engine.process import run
+from workerpool.engine.worker.process import run
 
 
 def load_paced(start, report):

@@ -5,12 +5,12 @@ from workerpool.wire import REMEMBERED_VOICES, CommandCodec, decode_command
 
 
 def job(*numbers):
-    voices = [Voice(f"name {number}", f"digest {number}", b"samples %d" % number) for number in numbers]
-    return Job(0, [], voices, seed=0, cfg_scale=1.0, steps=1, max_samples=None, live=True)
+    voices = [Voice(f"name {number}", f"digest {number}", b"samples %d" % number, 1) for number in numbers]
+    return Job(id=0, turns=[], voices=voices, seed=0, cfg_scale=1.0, steps=1, max_frames=1, required_frames=1)
 
 
 def carried(packet):
-    return [bool(voice.samples) for voice in decode_command(packet).voices]
+    return [bool(voice.data) for voice in decode_command(packet).voices]
 
 
 def test_samples_travel_again_only_once_they_are_the_least_recently_used():

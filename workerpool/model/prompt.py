@@ -20,7 +20,9 @@ def prefix_ids(tokenizer: Tokenizer, voice_frames: Sequence[int]) -> list[int]:
 
 
 def turn_ids(tokenizer: Tokenizer, speaker: int, text: str) -> list[int]:
-    return tokenizer.encode(f" Speaker {speaker}: {text}\n")
+    """A turn is one line of the prompt."""
+    line = " ".join(filter(None, map(str.strip, text.splitlines())))
+    return tokenizer.encode(f" Speaker {speaker}: {line}\n")
 
 
 def closing_ids(tokenizer: Tokenizer) -> list[int]:

@@ -114,7 +114,7 @@ def _blocks(lines: list[str], labels: list[Label | None], voices: Voices) -> lis
 
 
 def _as_typed(lines: list[str]) -> Iterator[list[str] | float]:
-    if text := " ".join(filter(None, (line.strip() for line in lines))):
+    if text := "\n".join(lines).strip():
         yield [text]
 
 
