@@ -2,9 +2,12 @@
 
 import base64
 
+import numpy as np
 import pytest
 
+from tests.http.sound import said
 from tests.long_form import dialogue, script_of, with_context
+from tests.parity import snr
 from tests.support import TONES, Daemon, heard
 
 CONTEXT = 1_600
@@ -45,3 +48,12 @@ def test_a_limit_in_a_later_generation_is_reported(cramped):
 def test_a_turn_that_may_not_be_cut_and_cannot_fit_is_refused(cramped):
     reply = cramped.tts("word " * 300, normalize=False)
     assert (reply.status, "Split" in reply.json["error"]["message"]) == (400, True)
+
+
+def test_a_pause_is_exact_silence_and_what_follows_has_another_seed(daemon):
+    whole, stream = (daemon.tts("Go. [pause 1.5s] Go.", format="pcm", stream=stream).body for stream in (False, True))
+    size = 4 * 6400
+    first, silence, second = stream[:size], stream[size:-size], stream[-size:]
+    assert (first, silence) == (daemon.tts("Go.", format="pcm").body, bytes(72_000))
+    assert (said(second, "pcm"), second != first) == ("Go.", True)
+    assert snr(np.frombuffer(stream, "<i2"), np.frombuffer(whole, "<i2")) > 60
