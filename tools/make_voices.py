@@ -7,9 +7,9 @@ import numpy as np
 import soundfile
 
 from workerpool.audio import BUNDLED_FOLDER
-from workerpool.engine.host import threads
-from workerpool.engine.piper import PEAK
-from workerpool.engine.piper_voices import load_readers
+from workerpool.engine.piper.engine import PEAK
+from workerpool.engine.piper.voices import load_readers
+from workerpool.engine.runtime.host import threads
 from workerpool.units import SAMPLE_RATE
 
 PAUSE = np.zeros(round(0.3 * SAMPLE_RATE), np.float32)

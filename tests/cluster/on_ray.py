@@ -97,6 +97,15 @@ def test_parity_with_kv_that_crosses_nodes(cluster, server):
     assert "libtorch" not in mapped
 
 
+def test_a_files_jobs_run_on_both_nodes_and_join_in_order(server):
+    case, before = parity.CASES[0], processed(server, "decode")
+    options = parity.options(case) | {"text": f"{case['script']} [pause 1s] Hi.", "normalize": True, "format": "pcm"}
+    pcm, first = server.tts(**options).body, 6400 * case["frames"]
+    assert processed(server, "decode") == [count + 1 for count in before]
+    assert parity.score(case, pcm[:first]) >= PARITY_DB
+    assert (pcm[first : first + 48_000], any(pcm[first + 48_000 :])) == (bytes(48_000), True)
+
+
 def test_a_lost_node_loses_no_whole_reply(cluster, server):
     [node] = cluster.worker_nodes
     [victim] = workers_on(node, server)

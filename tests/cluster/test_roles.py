@@ -81,6 +81,15 @@ def test_scripts_survive_the_hand_over(spread, text, options, spoken):
     assert processed(spread, "prefill") == [before + 1]
 
 
+def test_each_job_of_a_file_is_prefilled_once_and_both_decode_workers_share_them(spread):
+    before, lookups, total = processed(spread), voice_lookups(spread), spread.health()["total_processed"]
+    lines = [("abcd"[number % 4], f"Line {number}.") for number in range(10)]
+    script = "\n".join(f"{voice}: {text} [pause 0.2s]" for voice, text in lines)
+    assert heard(spread.tts(script, voice={voice: voice for voice in "abcd"}).body) == lines
+    assert processed(spread) == [count + 1 for count in before]
+    assert (voice_lookups(spread), spread.health()["total_processed"]) == (lookups + len(lines), total + 1)
+
+
 def test_a_limit_inside_an_opening_pause_gives_the_same_silence(spread):
     direct, handed = (spread.tts(f"[pause 2s] {text}", max_seconds=1) for text in ("Hi.", "This one is long enough."))
     assert direct.status == 200
@@ -96,7 +105,7 @@ def test_more_callers_than_slots_each_hear_their_own(spread):
 
 def shares_beside_a_long_request(daemon):
     """How many of four short requests, one after another, go to the worker with the long one and to the idle one."""
-    with contextlib.closing(ask(daemon, text="[pause 30s] Hi. " * 100, stream=True, max_seconds=4000)):
+    with contextlib.closing(ask(daemon, text="It goes on and on. " * 1000, stream=True)):
         busy = until(lambda: [worker["id"] for worker in workers(daemon)[:2] if worker["active"]])[0]
         before = processed(daemon)
         for _ in range(4):

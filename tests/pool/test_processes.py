@@ -178,7 +178,7 @@ def test_a_stream_that_nobody_reads_holds_up_nobody_and_a_waiting_request_has_a_
         until(lambda: unread.paused_since)
         assert said(submit(pool, "Past it.")) == [("a", "Past it.")]
         assert unread.state is State.RUNNING
-        assert (held := unread.unread_seconds) < 1000  # Of 3,000: the pause takes a moment to reach the worker.
+        assert 3000 < (held := unread.unread_seconds) < 3000 + len(" Start. End.") / 7.5
 
         hog, late = submit(pool, LONG), submit(pool, "Too late.")
         until(lambda: hog.state is State.RUNNING)
