@@ -185,7 +185,7 @@ def test_pauses(tag, seconds):
 def test_without_normalizing_turns_are_as_typed():
     typed = "**“Wait”**  [pause 99s] 😀 " + "on and " * 200 + "on"
     script = parse_script(f"Speaker 1: {typed}\n\n  # More\nSpeaker 2:\nSpeaker 2: ...", ["a", "b"], normalize=False)
-    assert script.passages == [Passage([Turn(0, f"{typed} # More"), Turn(1, "...")])]
+    assert script.passages == [Passage([Turn(0, f"{typed}\n\n  # More"), Turn(1, "...")])]
 
 
 @pytest.mark.parametrize(
