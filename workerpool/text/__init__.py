@@ -2,7 +2,18 @@
 
 from workerpool.text.decoding import decode_text
 from workerpool.text.dialogue import Dialogue
+from workerpool.text.incremental import ScriptStream, Settled
 from workerpool.text.script import Script, is_speakable, parse_script
 from workerpool.text.sentences import SentenceStream, split_sentences
 
-__all__ = ["Dialogue", "Script", "SentenceStream", "decode_text", "is_speakable", "parse_script", "split_sentences"]
+__all__ = [
+    "Dialogue",
+    "Script",
+    "ScriptStream",
+    "SentenceStream",
+    "Settled",
+    "decode_text",
+    "is_speakable",
+    "parse_script",
+    "split_sentences",
+]

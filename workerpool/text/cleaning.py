@@ -36,7 +36,7 @@ _LINK = (
     rf"{_ADDRESS}( \"[^\"]{{0,200}}+\")?\)"
 )
 # Each is tried only on text that holds its first item.
-_INLINE_MARKS = [
+INLINE_MARKS = [
     (sign, regex.compile(pattern, regex.V1), kept)
     for sign, pattern, kept in [
         ("](", _LINK, r"\1\2"),
@@ -77,17 +77,23 @@ def visible(text: str) -> str:
 
 def clean(lines: Iterable[str]) -> str:
     """The lines of one turn as a single line, without markdown, emoji and invisible characters."""
-    text = " ".join(_clean_line(line) for line in lines if line)
-    for sign, pattern, kept in _INLINE_MARKS:
+    text = " ".join(clean_line(line) for line in lines if line)
+    for sign, pattern, kept in INLINE_MARKS:
         if sign in text:
             text = pattern.sub(kept, text)
+    return plain(text)
+
+
+def plain(text: str) -> str:
+    """With plain quotes and punctuation, and single spaces."""
     if not text.isascii():
         text = _NOT_PLAIN.sub(lambda mark: _PLAIN[mark[0]], _WIDE_STOP.sub(" ", text))
     return " ".join(text.split())
 
 
-def _clean_line(line: str) -> str:
-    line = visible(line if line.isascii() else _EMOJI.sub(" ", line)).strip()
+def clean_line(line: str) -> str:
+    """Without emoji, invisible characters and the marks that belong to a whole line."""
+    line = _bare(line)
     if line[:1].isalnum():
         return line
     if _RULE.fullmatch(line):
@@ -99,3 +105,12 @@ def _clean_line(line: str) -> str:
     if line.startswith("|") and line.endswith("|"):
         return ", ".join(filter(None, map(str.strip, line.split("|"))))
     return line
+
+
+def is_heading(line: str) -> bool:
+    marks = _LINE_MARKS.match(_bare(line))
+    return bool(marks and marks["heading"])
+
+
+def _bare(line: str) -> str:
+    return visible(line if line.isascii() else _EMOJI.sub(" ", line)).strip()

@@ -65,6 +65,21 @@ def label_of(line: str, voices: Voices) -> Label | None:
     return label if label and (mapped or isinstance(label.who, int)) else None
 
 
+def may_become_label(start: str, voices: Voices) -> bool:
+    """Whether a line that starts with these whole words, and has no label yet, could get one from later words."""
+    if ":" in start or "\uff1a" in start:
+        return False
+    head = _HEAD.match(start + ":")
+    if not head:  # There are only marks so far.
+        return True
+    if head["number"] or len(shown := _tidy(head["name"])) > _MAX_NAME_CHARS:
+        return False
+    name, mapped = _folded(shown), voices if isinstance(voices, Mapping) else ()
+    if _NUMBERED_KEY.fullmatch(name, partial=True):
+        return True
+    return any(isinstance(who, str) and who.startswith(name) for who in mapped)
+
+
 def disarm_start(text: str, voices: Voices) -> str:
     """Keep text from starting with a label: `[2]` becomes `(2)`, and `Guest:` becomes `Guest,`."""
     if label := label_of(text, voices):

@@ -1,0 +1,157 @@
+import itertools
+import json
+import random
+
+import pytest
+
+from tests.support import FIXTURES
+from workerpool.errors import InvalidRequest
+from workerpool.text import Dialogue, ScriptStream, parse_script
+from workerpool.text.incremental import script
+from workerpool.text.incremental.patterns import whole_words
+
+CASES = json.loads((FIXTURES / "scripts.json").read_text())
+CAST = {"1": "a", "2": "b", "Host": "c", "The old Fox": "d"}
+
+
+def spare(taken):
+    return next(name for name in "wxyz" if name not in taken)
+
+
+def add(heard, passages, voices, joined):
+    """`heard` is the opening pause, then [voice, text, pause] for each turn."""
+    for number, passage in enumerate(passages):
+        for index, turn in enumerate(passage.turns):
+            if joined(number, index):
+                assert heard[-1][::2] == [voices[turn.speaker], 0]
+                heard[-1][1] += " " + turn.text
+            else:
+                heard.append([voices[turn.speaker], turn.text, 0])
+        heard[-1][2] = round(heard[-1][2] + passage.pause, 6)
+
+
+def whole(text, voice, normalize=True):
+    heard = [[None, "", 0]]
+    try:
+        parsed = parse_script(text, voice, normalize=normalize)
+    except InvalidRequest as error:
+        return heard if "nothing to say" in error.message else error.message
+    voices = [speaker.voice for speaker in parsed.speakers]
+    add(heard, parsed.passages, voices, lambda number, index: index in parsed.passages[number].continued)
+    return heard
+
+
+def streamed(pieces, voice, normalize=True, final=True):
+    stream, dialogue, heard = ScriptStream(voice, normalize=normalize), Dialogue(voice, spare), [[None, "", 0]]
+    try:
+        for more in [*map(stream.feed, pieces), stream.feed("", final=final)]:
+            voices = list(map(dialogue.voice_of, more.speakers))
+            add(heard, more.passages, voices, lambda number, index, more=more: more.continues and not number)
+    except InvalidRequest as error:
+        return error.message
+    return heard
+
+
+def cut(text, rng):
+    ends = sorted(rng.sample(range(len(text) + 1), rng.randint(0, len(text) // rng.choice([1, 4, 20]))))
+    return [text[start:end] for start, end in itertools.pairwise([0, *ends, None])]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "status" not in case], ids=lambda case: case["name"])
+@pytest.mark.parametrize("normalize", [True, False])
+def test_the_contracts_scripts(case, normalize):
+    text, voice = case["text"], case["voice"]
+    expected = whole(text, voice[0] if case["name"] == "names with a list" else voice, normalize)
+    for pieces in [text], text, cut(text, random.Random(0)):
+        assert streamed(pieces, voice, normalize) == expected
+
+
+TOKENS = [
+    *[" "] * 14,
+    *["\n"] * 4,
+    *"\r\t\u00a0\u2028\x1f*_`~#|>-+:.,!\"[]()<\\/12ax好。，：”😀\u200b\u200d\u0301",
+    *["word", "two words", "**", "***", "__", "~~", " *a", "b* ", " _a", "b_ ", "\n# ", " #", "\n- ", "[x] ", "\n| "],
+    *["\nSpeaker 1:", "\n**Speaker 2:**", "\n[2]", "\n[ s 1 ]", "\nHost:", "\nThe old", " Fox:", "\r\n"],
+    *["Speaker", " 2", "speaker 1:", "Voice input:"],
+    *["[pause 1.5s]", "[pause", " 0 ms ]", '<break time="1s"/>', "<break time", "= 2 >", "</break>"],
+    *["[a map](https://x.example)", "![", "](http://a.b", "](地图。", "好.md)", ' "a title")'],
+    *["\x1b[31m", "。好", "，好"],
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+def test_any_pieces_of_any_text_give_what_the_whole_text_gives(normalize):
+    rng = random.Random(1)
+    for _ in range(800):
+        tokens = rng.sample(TOKENS, rng.choice([8, 20, len(TOKENS)]))
+        text = "".join(rng.choices([*tokens, " ", "so"], k=rng.randint(1, 40)))
+        expected = whole("Speaker 1:\n" + text, CAST, normalize)  # The first voice speaks until there is a label.
+        assert streamed(text, CAST, normalize) == expected, text
+        assert streamed(cut(text, rng), CAST, normalize) == expected, text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Then Dr. Lee paid *3.50*, and [left](https://x.example).\n" * 60,
+        *(f"So {mark}a {'b ' * count}c{mark} d" for mark in ("*", "_", "~~") for count in range(496, 500)),
+        f"See [{'a long caption, ' * 300}too](https://x.example) now. [pause 1s] Go.",
+        f"| {'cell | ' * 500}\nAfter.",
+    ],
+    ids=lambda text: f"{text[:5]} {len(text)}",
+)
+def test_long_turns_and_long_marks(text):
+    assert streamed(cut(text, random.Random(2)), "a") == whole(text, "a")
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        *["Well, it is| ne", "Note: 2 * 3 is| si", "Use max_size or x**2| ", "As [1] says, a < b| ", "# A heading| #"],
+        *["See| *the ol", "See| _the old ", "See| ~~the old ", "See| [the old map](https://x", "Wait| [pause 1"],
+        *["Wait| <break time=", "Go.|\nSpeaker ", "Go.|\nThe old ", "Go.\nThe old man| ", "Go.|\n- [x] ", "Go.|\n[2] "],
+        *["|... ", "|[pause 1s] "],
+    ],
+)
+def test_only_what_is_in_doubt_is_held_back(marked):
+    settled, _, in_doubt = marked.partition("|")
+    assert streamed(settled + in_doubt, CAST, final=False) == whole(settled, CAST)
+
+
+@pytest.mark.parametrize(
+    ("text", "released"),
+    [("**Very *much* so** ", "Very much so"), ("A [map](https://x.example) ", "A map"), ("好。再", "好.")],
+)
+def test_a_closed_mark_is_released_at_the_next_gap(text, released):
+    assert streamed(text, "a", final=False)[1:] == [["a", released, 0]]
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+def test_prose_flows_word_by_word(normalize):
+    stream, words = ScriptStream(CAST, normalize=normalize), ["It", "costs", "3.50,", "or", "so", "Dr.", "Lee", "says."]
+    assert [stream.feed(word + " ").passages[0].turns[0].text for word in words] == words
+
+
+def test_the_first_voice_speaks_until_there_is_a_label():
+    assert streamed("Title\nSpeaker 2: Hi.", ["a", "b"])[1:] == [["a", "Title", 0], ["b", "Hi.", 0]]
+
+
+def test_a_label_with_no_words_still_counts_for_the_voices():
+    text = "Speaker 0:\nSpeaker 1: Hi."
+    assert streamed(text, ["a", "b"]) == streamed([text], ["a", "b"]) == whole(text, ["a", "b"])
+
+
+def test_a_bad_pause_is_refused_as_in_the_whole_text():
+    assert "0 to 30 s" in streamed("Wait [pause 99s] now", "a", final=False) == whole("Wait [pause 99s]", "a")
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize(("start", "unit"), [("", "word "), ("[", "word "), ("| ", "a | "), ("", "x"), ("", "- ,\n")])
+def test_text_is_read_a_bounded_number_of_times(start, unit, normalize, monkeypatch):
+    stream, reads = ScriptStream(None, normalize=normalize), []
+    monkeypatch.setattr(script, "LONG_DOUBT_CHARS", 20)
+    monkeypatch.setattr(script, "whole_words", lambda text: reads.append(stream.held) or whole_words(text))
+    for piece in [start, *[unit] * 2000]:
+        stream.feed(piece)
+    assert reads
+    assert sum(reads) < 12 * len(unit) * 2000
