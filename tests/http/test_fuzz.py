@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.http.socket_client import CANCEL, DONE, config, converse, events, text
 from tests.http.stage import UPGRADE, Stage, multipart, problem
 from tests.http.test_voices import recording
-from tests.http.test_websocket import CANCEL, DONE, config, converse, events, text
 from workerpool.options import Options
 
 fuzz = settings(max_examples=200, derandomize=True, deadline=None)

@@ -1,89 +1,15 @@
-import asyncio
-import contextlib
 import itertools
-import json
 import re
 
-import aiohttp
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.http.socket_client import CANCEL, COMMIT, DONE, Client, audio, config, converse, events, kinds, text
 from tests.http.sound import runs, said
 from tests.http.stage import FRAME, Stage, problem
 from tests.support import until
 from workerpool.messages import Failed
-
-DONE, CANCEL = {"type": "input.done"}, {"type": "input.cancel"}
-
-
-def config(**options):
-    return {"type": "session.config", **options}
-
-
-def text(piece):
-    return {"type": "input.text", "text": piece}
-
-
-class Client:
-    """A WebSocket client for tests that are not themselves async."""
-
-    def __init__(self, server):
-        self._run = (runner := asyncio.Runner()).run
-        self._exits = contextlib.AsyncExitStack()
-        self._runner, self._url = runner, f"{server.url}/v1/audio/speech/stream"
-
-    def __enter__(self):
-        async def connect():
-            session = await self._exits.enter_async_context(aiohttp.ClientSession())
-            return await self._exits.enter_async_context(session.ws_connect(self._url))
-
-        self.socket = self._run(connect())
-        return self
-
-    def __exit__(self, *_):
-        self._run(self._exits.aclose())
-        self._runner.close()
-
-    def send(self, *messages):
-        async def send():
-            for message in messages:
-                await self.socket.send_str(message if isinstance(message, str) else json.dumps(message))
-
-        self._run(send())
-
-    def __iter__(self):
-        """Events as dicts, audio as bytes, until the server closes."""
-        while (message := self._run(self.socket.receive(120))).type.name in ("TEXT", "BINARY"):
-            yield message.json() if message.type.name == "TEXT" else message.data
-
-    def until(self, kind):
-        seen = []
-        for item in self:
-            seen.append(item)
-            if kinds([item]) == [kind]:
-                return seen
-        raise AssertionError(f"no {kind} in {seen}")
-
-
-def kinds(items):
-    return [
-        kind for kind, _ in itertools.groupby(item["type"] if isinstance(item, dict) else "audio" for item in items)
-    ]
-
-
-def audio(items):
-    return b"".join(item for item in items if isinstance(item, bytes))
-
-
-def events(items, kind):
-    return [item for item in items if isinstance(item, dict) and item["type"] == kind]
-
-
-def converse(server, *messages):
-    with Client(server) as client:
-        client.send(*messages)
-        return list(client)
 
 
 @settings(max_examples=15, derandomize=True, deadline=None)
@@ -155,6 +81,22 @@ def test_labels_are_never_spoken_and_all_else_is(daemon, voice, script, expected
     assert [(who, " ".join(re.findall(r"\w+", words))) for who, words in runs(audio(items))] == expected
 
 
+@pytest.mark.parametrize("incremental", [False, True])  # This model cannot take pieces.
+def test_a_commit_ends_a_reply_and_the_next_has_its_own_config(daemon, incremental):
+    with Client(daemon) as client:
+        client.send(config(voice=["b", "c"], incremental=incremental), text("Speaker 2: One. It is 3."), COMMIT)
+        client.send(text("50 more"), COMMIT, COMMIT, config(voice="d"), text("Last"), COMMIT)
+        replies = [client.until("input.committed") for _ in range(4)]
+        client.send(DONE)
+        assert list(client) == [{"type": "session.done", "total_sentences": 4, "finish_reason": "stop"}]
+    heard = [runs(pcm) if (pcm := audio(reply)) else [] for reply in replies]
+    assert heard == [[("c", "One. It is 3.")], [("b", "50 more")], [], [("d", "Last")]]
+    counts = [
+        [reply[-1][name] for name in ("segment_index", "segment_sentences", "total_sentences")] for reply in replies
+    ]
+    assert counts == [[0, 2, 2], [1, 1, 3], [2, 0, 3], [3, 1, 4]]
+
+
 def test_another_format(daemon):
     assert said(audio(converse(daemon, config(response_format="mp3"), text("To the end"), DONE)), "mp3") == "To the end"
 
@@ -172,7 +114,7 @@ def test_the_next_sentence_is_made_meanwhile_and_cancel_drops_both():
         client.send(text("Again."), DONE)
         stage.begin(again := stage.job())
         stage.end(again)
-        assert again.passages[0].turns[0].text == "Again."
+        assert again.turns[0].text == "Again."
         assert kinds(client) == ["audio.start", "audio", "audio.done", "session.done"]
 
 
@@ -188,7 +130,7 @@ def test_a_failed_or_cut_sentence_is_reported_and_the_rest_goes_on():
     with Stage() as stage, Client(stage) as client:
         client.send(config(), text("One. Two. Three."), DONE)
         stage.say(Failed(stage.job().id, "It broke."))
-        for ending in "guard", "stop":
+        for ending in "length", "stop":
             stage.begin(job := stage.job())
             stage.end(job, ending)
         items = list(client)
@@ -232,6 +174,9 @@ def test_bad_messages():
             ([text("Hi.")], "type"),
             ([config(voice="nobody")], "voice"),
             ([config(response_format="x")], "response_format"),
+            ([config(incremental="yes")], "incremental"),
+            ([config(session={"incremental": 1})], "incremental"),
+            ([COMMIT], "type"),
             ([config(), text("a" * (2**20 + 1))], "text"),
         ]:
             [error] = converse(stage, *messages)

@@ -1,6 +1,6 @@
-"""GET /v1/audio/speech/stream: text in as it is written, audio out sentence by sentence.
+"""GET /v1/audio/speech/stream: text in as it is written, audio out as it is made.
 
-client ─► session ─► backlog ─► narrator ─► outbox ─► client
+client ─► session ─► backlog of replies ─► by_sentence or incremental ─► outbox ─► client
 """
 
 from aiohttp import web

@@ -1,51 +1,72 @@
-"""What the client has written and the server has not yet begun to say."""
+"""The replies that the client has written, or is writing, and that are not yet spoken."""
 
 import asyncio
 import collections
 
 from workerpool.errors import TooLarge
+from workerpool.http.websocket.config import Config
 from workerpool.options import MAX_TEXT_BYTES
-from workerpool.text import SentenceStream, is_speakable
 
-SLICE_CHARS = 256  # Text is split into sentences on the event loop, this much at a time.
+MAX_REPLIES = 1000
+SLICE_CHARS = 256
+
+
+class Reply:
+    """The text up to an `input.commit` or `input.done`."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.complete = self.committed = False
+        self.waiting_bytes = 0  # An incremental reply is one request, so all its text counts until it ends.
+        self._slices = collections.deque[str]()
+        self._arrived = asyncio.Event()
+
+    def add(self, text: str) -> None:
+        self.waiting_bytes += len(text.encode())
+        self._slices.extend(text[at : at + SLICE_CHARS] for at in range(0, len(text), SLICE_CHARS))
+        self._arrived.set()
+
+    def end(self, *, committed: bool) -> None:
+        self.complete, self.committed = True, committed
+        self._arrived.set()
+
+    async def take(self, slices: int) -> str:
+        """Wait for more text, and take up to this many slices of it. It is empty after the end."""
+        while not (self._slices or self.complete):
+            self._arrived.clear()
+            await self._arrived.wait()
+        text = "".join(self._slices.popleft() for _ in range(min(slices, len(self._slices))))
+        if not self.config.incremental:
+            self.waiting_bytes -= len(text.encode())
+        return text
 
 
 class Backlog:
-    def __init__(self, splitter: SentenceStream) -> None:
-        self.begun = self.complete = False
-        self._unsplit = collections.deque[str]()
-        self._unsplit_bytes = 0
-        self._splitter = splitter
-        self._sentences = collections.deque[str]()
-        self._arrived = asyncio.Event()
+    def __init__(self) -> None:
+        self.replies = collections.deque[Reply]()  # The first is the one being spoken.
+        self.complete = False  # `input.done` has come.
 
-    def add(self, piece: str) -> None:
-        self._unsplit_bytes += len(piece.encode())
-        if self._unsplit_bytes > MAX_TEXT_BYTES:
+    @property
+    def open_reply(self) -> Reply | None:
+        """The one that is still being written."""
+        return self.replies[-1] if self.replies and not self.replies[-1].complete else None
+
+    def add(self, text: str, config: Config) -> None:
+        if len(text.encode()) + sum(reply.waiting_bytes for reply in self.replies) > MAX_TEXT_BYTES:
             raise TooLarge("Over 1 MiB of text is waiting; send more as the audio arrives.", param="text")
-        self._unsplit.extend(piece[at : at + SLICE_CHARS] for at in range(0, len(piece), SLICE_CHARS))
-        self.begun |= bool(piece)
-        self._arrived.set()
+        if text:
+            (self.open_reply or self._new_reply(config)).add(text)
+
+    def commit(self, config: Config) -> None:
+        (self.open_reply or self._new_reply(config)).end(committed=True)
 
     def finish(self) -> None:
         self.complete = True
-        self._arrived.set()
+        if reply := self.open_reply:
+            reply.end(committed=False)
 
-    async def sentence(self) -> str | None:
-        """The next one that has something to say, or None at the end."""
-        while True:
-            if self._sentences:
-                if is_speakable(sentence := self._sentences.popleft(), self._splitter.voices):
-                    return sentence
-            elif self._unsplit:
-                piece = self._unsplit.popleft()
-                self._unsplit_bytes -= len(piece.encode())
-                self._sentences += self._splitter.feed(piece)
-                await asyncio.sleep(0)
-            elif not self.complete:
-                self._arrived.clear()
-                await self._arrived.wait()
-            elif rest := self._splitter.flush():
-                self._sentences += rest
-            else:
-                return None
+    def _new_reply(self, config: Config) -> Reply:
+        if len(self.replies) == MAX_REPLIES:
+            raise TooLarge(f"Over {MAX_REPLIES:,} replies are waiting; send more as the audio arrives.", param="text")
+        self.replies.append(reply := Reply(config))
+        return reply

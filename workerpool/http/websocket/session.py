@@ -1,4 +1,4 @@
-"""Reads one client's messages and obeys them."""
+"""Reads one client's messages, and has its replies spoken in order."""
 
 import asyncio
 from typing import Any
@@ -9,18 +9,22 @@ from workerpool.errors import InvalidRequest, Unavailable
 from workerpool.http.errors import explain
 from workerpool.http.fields import json_object
 from workerpool.http.front import Call, Front
-from workerpool.http.openai import in_their_names, options_of
-from workerpool.http.websocket.narrator import Config, Narrator
+from workerpool.http.websocket.backlog import Backlog, Reply
+from workerpool.http.websocket.by_sentence import SentenceSpeaker
+from workerpool.http.websocket.config import Config, read_config
+from workerpool.http.websocket.incremental import IncrementalSpeaker
 from workerpool.http.websocket.outbox import Outbox
 
+_TYPES = ("session.config", "input.text", "input.commit", "input.done", "input.cancel")
 _CLOSE_CODES = {413: WSCloseCode.MESSAGE_TOO_BIG, 500: WSCloseCode.INTERNAL_ERROR, 503: WSCloseCode.TRY_AGAIN_LATER}
 
 
 class Session:
     def __init__(self, front: Front, socket: web.WebSocketResponse, call: Call) -> None:
         self._front, self._socket, self._call = front, socket, call
-        self._outbox = Outbox(front, socket)
-        self._narrator: Narrator | None = None
+        self._outbox, self._backlog = Outbox(front, socket), Backlog()
+        self._config: Config | None = None
+        self._speaking: asyncio.Task[None] | None = None  # The backlog's first reply.
 
     async def run(self) -> int:
         """Talk until either side is done, and return the close code."""
@@ -38,37 +42,59 @@ class Session:
         receiving = asyncio.create_task(self._receive())
         try:
             while True:
-                narrator = self._narrator
-                events: list[asyncio.Future[Any]] = [receiving, *([narrator.task] if narrator else [])]
-                if not (narrator and narrator.backlog.begun):  # Only text that has begun holds up a drain.
-                    if self._front.draining.done():
-                        raise Unavailable("The server is shutting down. Connect again shortly.")
-                    events.append(self._front.draining)
+                if self._backlog.replies:
+                    self._speaking = self._speaking or asyncio.create_task(self._speak(self._backlog.replies[0]))
+                elif self._backlog.complete:
+                    return await self._outbox.session_done()
+                elif self._front.draining.done():  # Only a reply that has begun holds up a drain.
+                    raise Unavailable("The server is shutting down. Connect again shortly.")
+                events: list[asyncio.Future[Any]] = [receiving, self._speaking or self._front.draining]
                 await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
-                if narrator and narrator.task.done():
-                    return narrator.task.result()
-                if receiving.done():
+                if self._speaking and self._speaking.done():
+                    self._speaking.result()
+                    self._speaking = None
+                    self._backlog.replies.popleft()
+                elif receiving.done():
                     if (data := receiving.result()) is None:
                         return None
                     await self._obey(data)
                     receiving = asyncio.create_task(self._receive())
         finally:
-            if self._narrator:
-                self._narrator.stop()
+            self._drop_replies()
             receiving.cancel()
             await asyncio.gather(receiving, return_exceptions=True)
+
+    async def _speak(self, reply: Reply) -> None:
+        before = self._outbox.sentences
+        speaker = IncrementalSpeaker if reply.config.incremental else SentenceSpeaker
+        await speaker(self._front, self._outbox, reply).speak()
+        if reply.committed:
+            await self._outbox.committed(self._call.id, self._outbox.sentences - before)
+
+    def _drop_replies(self) -> None:
+        if self._speaking:
+            self._speaking.cancel()
+        self._speaking, self._backlog = None, Backlog()
 
     async def _receive(self) -> str | bytes | None:
         """The next message, or None once the client has gone."""
         patience = self._front.http.client_timeout
         while True:
+            audio_bytes = self._outbox.audio_bytes
             try:
                 message = await self._socket.receive(patience)
             except TimeoutError:
-                if self._narrator and (self._narrator.playing or self._narrator.backlog.complete):
+                if self._outbox.audio_bytes > audio_bytes or self._owes_audio():
                     continue
                 raise InvalidRequest(f"No message came for {patience:g} s. Send pings, or connect again.") from None
             return message.data if message.type in (WSMsgType.TEXT, WSMsgType.BINARY) else None
+
+    def _owes_audio(self) -> bool:
+        """Whether the client is waiting for the server. An open incremental reply may be waiting for the client."""
+        if not self._backlog.replies:
+            return False
+        reply = self._backlog.replies[0]
+        return reply.complete or (self._outbox.playing and not reply.config.incremental)
 
     async def _obey(self, data: str | bytes) -> None:
         """A bad message is reported and skipped, unless what follows would be said wrongly without it."""
@@ -79,40 +105,28 @@ class Session:
             await self._outbox.error(error, self._call)
             return
         if kind == "session.config":
-            await self._configure(message)
-        elif not self._narrator:
+            self._config = await read_config(self._front, message, self._call.traceparent)
+        elif not self._config:
             raise InvalidRequest("Send session.config first.", param="type")
         elif kind == "input.text":
-            self._narrator.backlog.add(message["text"])
+            self._backlog.add(message["text"], self._config)
+        elif kind == "input.commit":
+            self._backlog.commit(self._config)
         elif kind == "input.done":
-            self._narrator.backlog.finish()
+            self._backlog.finish()
         else:
-            self._start_afresh(self._narrator.config)
-            await self._outbox.event("audio.cancelled")
+            self._drop_replies()
+            await self._outbox.cancelled()
 
     def _check(self, message: dict[str, Any]) -> str:
-        kind, backlog = message.get("type"), self._narrator and self._narrator.backlog
-        if kind not in ("session.config", "input.text", "input.done", "input.cancel"):
-            raise InvalidRequest("type is session.config, input.text, input.done or input.cancel.", param="type")
+        if (kind := message.get("type")) not in _TYPES:
+            raise InvalidRequest(f"type is {', '.join(_TYPES[:-1])} or {_TYPES[-1]}.", param="type")
         if kind == "input.text" and not isinstance(message.get("text"), str):
             raise InvalidRequest("input.text needs a string in `text`.", param="text")
-        if kind == "input.text" and backlog and backlog.complete:
-            raise InvalidRequest("input.text came after input.done. Connect again for more.", param="type")
-        if kind == "session.config" and backlog and (backlog.begun or backlog.complete):
-            raise InvalidRequest("session.config comes before any text, or after input.cancel.", param="type")
+        if kind not in ("input.done", "input.cancel") and self._backlog.complete:
+            raise InvalidRequest(f"{kind} came after input.done. Connect again for more.", param="type")
+        if kind == "session.config" and self._backlog.open_reply:
+            raise InvalidRequest(
+                "session.config comes before any text, or after input.commit or input.cancel.", param="type"
+            )
         return str(kind)
-
-    async def _configure(self, message: dict[str, Any]) -> None:
-        if not isinstance(nested := message.get("session") or {}, dict):
-            raise InvalidRequest("session must be an object of options.", param="session")
-        values = options_of(message | nested, "pcm") | {"stream": True}
-        with in_their_names():
-            # Trying the options on a word finds a mistake now, and has the voices loaded before the first sentence.
-            trial = await self._front.prepare(values | {"text": "Ready."})
-        # A drawn seed holds for the whole session.
-        self._start_afresh(Config(values | {"seed": trial.seed}, trial, self._call.traceparent))
-
-    def _start_afresh(self, config: Config) -> None:
-        if self._narrator:
-            self._narrator.stop()
-        self._narrator = Narrator(self._front, self._outbox, config)

@@ -1,0 +1,162 @@
+"""How replies begin and end, on a worker that takes pieces and says only what the test tells it to."""
+
+import pytest
+
+from tests.http.socket_client import CANCEL, COMMIT, DONE, Client, config, converse, events, kinds, text
+from tests.http.stage import Stage
+from tests.pool.puppets import ONE_SPEAKER
+from tests.support import until
+from workerpool.http.websocket.backlog import MAX_REPLIES
+from workerpool.messages import Append, Failed, Job
+
+INCREMENTAL = config(incremental=True)
+REPLY = ["audio.start", "audio", "audio.done", "input.committed"]
+in_both_modes = pytest.mark.parametrize("options", [config(), INCREMENTAL], ids=["sentences", "incremental"])
+
+
+@pytest.fixture
+def stage():
+    with Stage(capabilities=ONE_SPEAKER) as running:
+        yield running
+
+
+def text_of(stage, job):
+    """What the worker has been sent of it, and whether that is all."""
+    appends = [command for command in stage.commands if isinstance(command, Append) and command.id == job.id]
+    return job.turns[0].text + "".join(append.text for append in appends), [job, *appends][-1].final
+
+
+def finish(stage, job):
+    until(lambda: text_of(stage, job)[1])
+    stage.end(job)
+
+
+def catch_up(client):
+    """The answer shows that the server has read every message before it."""
+    client.send("nonsense")
+    return client.until("error")
+
+
+def test_words_reach_one_job_as_they_settle(stage):
+    with Client(stage) as client:
+        client.send(INCREMENTAL, text("We o"))
+        job = stage.job()
+        for piece, settled in ("pen *at ", "We open"), ("nine* to", "We open at nine"):
+            client.send(text(piece))
+            until(lambda settled=settled: text_of(stage, job) == (settled, False))
+        client.send(COMMIT)
+        until(lambda: text_of(stage, job) == ("We open at nine to", True))
+    assert [command for command in stage.commands if isinstance(command, Job)] == [job]
+
+
+@in_both_modes
+def test_text_after_a_commit_is_the_next_reply_and_a_cancel_drops_all(stage, options):
+    with Client(stage) as client:
+        client.send(options, text("One"), COMMIT, text("Two"), COMMIT, text("Three"), COMMIT, text("Fo"))
+        stage.begin(one := stage.job())
+        finish(stage, one)
+        assert kinds(client.until("input.committed")) == REPLY
+        stage.begin(two := stage.job())
+        client.until("audio")
+        client.send(CANCEL, text("Again"), DONE)
+        stage.await_cancel(two)
+        stage.begin(again := stage.job())
+        finish(stage, again)
+        assert kinds(client) == ["audio.cancelled", "audio.start", "audio", "audio.done", "session.done"]
+    assert [job.turns[0].text for job in (one, two, again)] == ["One", "Two", "Again"]
+
+
+def test_a_cancel_or_a_hang_up_frees_an_open_replys_slot(stage):
+    with Client(stage) as client:
+        client.send(INCREMENTAL, text("One tw"))
+        first = stage.job()
+        client.send(CANCEL, text("Three fo"))
+        stage.await_cancel(first)
+        second = stage.job()
+    stage.await_cancel(second)
+    assert second.turns[0].text == "Three"
+
+
+@pytest.mark.parametrize(("fault", "ending"), [("worker", "error"), ("pause", "error"), ("guard", "length")])
+def test_a_reply_that_ends_early_takes_its_text_with_it(stage, fault, ending):
+    with Client(stage) as client:
+        client.send(INCREMENTAL, text("One "))
+        stage.begin(job := stage.job())
+        client.until("audio")
+        if fault == "pause":
+            client.send(text("[pause 99s] "))
+            stage.await_cancel(job)
+        elif fault == "worker":
+            stage.say(Failed(job.id, "It broke."))
+        else:
+            stage.end(job, "length")
+        *errors, done = client.until("audio.done")
+        client.send(text("and more. "), COMMIT, text("Two"), DONE)
+        stage.begin(second := stage.job())
+        finish(stage, second)
+        rest = list(client)
+    codes = {"worker": ["engine_error"], "pause": ["invalid_request"], "guard": []}
+    assert [error["error"]["code"] for error in errors] == codes[fault]
+    assert (done["finish_reason"], rest[-1]["finish_reason"], second.turns[0].text) == (ending, ending, "Two")
+    assert kinds(rest) == ["input.committed", "audio.start", "audio", "audio.done", "session.done"]
+
+
+def test_replies_with_a_bad_start_or_nothing_to_say(stage):
+    items = converse(stage, INCREMENTAL, text("[pause 99s] Hi"), COMMIT, text("... [pause 1s]"), COMMIT, DONE, COMMIT)
+    items = [item for item in items if "after input.done" not in item.get("message", "")]
+    assert [item["type"] for item in items] == [
+        *("audio.start", "error", "audio.done", "input.committed", "input.committed", "session.done")
+    ]
+    assert "0 to 30 s" in items[1]["message"]
+    assert not any(isinstance(command, Job) for command in stage.commands)
+
+
+@in_both_modes
+def test_a_drain_finishes_a_begun_reply_and_closes_sockets_between_replies(options):
+    with Stage(prompted=False, capabilities=ONE_SPEAKER) as stage, Client(stage) as talking, Client(stage) as idle:
+        idle.send(options, text("One."), COMMIT)
+        idle.until("input.committed")
+        talking.send(options, text("One. Tw"))
+        talking.until("audio")
+        stage.leave.set()
+        assert [item["error"]["code"] for item in idle] == ["unavailable"]
+        talking.send(text("o.\nSpeaker 2: Three."), COMMIT)
+        *_, done, committed, error = talking
+    assert (done["finish_reason"], committed["type"], error["error"]["code"]) == ("stop", REPLY[-1], "unavailable")
+
+
+def test_silence_closes_an_open_reply_but_not_a_committed_one(stage):
+    with Client(stage) as waiting, Client(stage) as silent:
+        waiting.send(INCREMENTAL, text("One"), COMMIT)
+        committed = stage.job()
+        silent.send(INCREMENTAL, text("Two "))
+        still_open = stage.job()
+        stage.set_client_timeout(0.2)
+        catch_up(waiting)
+        catch_up(silent)
+        assert "No message came" in list(silent)[-1]["message"]
+        stage.await_cancel(still_open)
+        stage.begin(committed)
+        finish(stage, committed)
+        *reply, error = waiting
+    assert (kinds(reply)[-3:], "No message came" in error["message"]) == (REPLY[1:], True)
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ([text("a" * 2**19), COMMIT, text("a" * 2**19)], "1 MiB"),
+        ([COMMIT] * (MAX_REPLIES + 1), "replies"),
+    ],
+)
+def test_what_waits_is_bounded_across_replies(stage, messages, message):
+    [error] = events(converse(stage, INCREMENTAL, text("One "), COMMIT, *messages), "error")
+    assert message in error["message"]
+
+
+def test_a_finished_reply_no_longer_counts_as_waiting():
+    with Stage(prompted=False, capabilities=ONE_SPEAKER) as stage, Client(stage) as client:
+        client.send(INCREMENTAL)
+        for _ in range(2):
+            client.send(text("One" + " " * 600_000), COMMIT)
+            assert kinds(client.until("input.committed")) == REPLY

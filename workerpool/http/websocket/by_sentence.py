@@ -1,0 +1,92 @@
+"""Speaks a reply as a request for each sentence. While one is sent, the next is being made."""
+
+import asyncio
+import collections
+import contextlib
+import functools
+from dataclasses import dataclass
+
+from workerpool.errors import TTSError
+from workerpool.http.downloads import run_with_voices
+from workerpool.http.front import Call, Front
+from workerpool.http.websocket.backlog import Reply
+from workerpool.http.websocket.outbox import Outbox
+from workerpool.pool import Prepared, Request
+from workerpool.text import SentenceStream, is_speakable
+
+
+@dataclass
+class _Sentence:
+    text: str
+    call: Call
+    prepared: Prepared | TTSError
+    request: Request | None = None
+
+
+class SentenceSpeaker:
+    def __init__(self, front: Front, outbox: Outbox, reply: Reply) -> None:
+        self._front, self._outbox, self._reply, self._config = front, outbox, reply, reply.config
+        self._splitter = SentenceStream(self._config.trial.options.voice)
+        self._dialogue = self._config.new_dialogue(front)
+        self._texts = collections.deque[str]()
+        self._requests = set[Request]()
+        self._ahead: asyncio.Task[_Sentence | None] | None = None
+
+    async def speak(self) -> None:
+        try:
+            while sentence := await self._look_ahead():
+                self._ahead = None
+                send_audio = functools.partial(self._send_audio, sentence)
+                await self._outbox.play(sentence.call, sentence.text, self._config.trial.encoding, send_audio)
+                if sentence.request:
+                    self._requests.remove(sentence.request)
+        finally:
+            if self._ahead:
+                self._ahead.cancel()
+            for request in self._requests:
+                request.cancel()
+
+    async def _send_audio(self, sentence: _Sentence) -> str:
+        request = sentence.request or self._submit(sentence)
+        async for chunk in self._front.encoded(request):
+            self._look_ahead()  # Not sooner, or its prefill would hold up this sentence's first audio.
+            await self._outbox.audio(chunk)
+        return request.finish_reason
+
+    def _look_ahead(self) -> asyncio.Task[_Sentence | None]:
+        self._ahead = self._ahead or asyncio.create_task(self._next_sentence())
+        return self._ahead
+
+    async def _next_sentence(self) -> _Sentence | None:
+        if (text := await self._next_text()) is None:
+            return None
+        call = Call(self._config.traceparent)
+        try:
+            values = await run_with_voices(self._front.quick, lambda: self._dialogue.options_for(text))
+            sentence = _Sentence(text, call, await self._front.prepare(self._config.values | values))
+        except TTSError as error:
+            return _Sentence(text, call, error)
+        with contextlib.suppress(TTSError):  # It asks again when its turn comes, and the queue may have room by then.
+            self._submit(sentence)
+        return sentence
+
+    async def _next_text(self) -> str | None:
+        """The next sentence that has something to say, or None at the end."""
+        while True:
+            if self._texts:
+                if is_speakable(text := self._texts.popleft(), self._splitter.voices):
+                    return text
+            elif piece := await self._reply.take(slices=1):  # Little at a time, as it is split on the event loop.
+                self._texts += self._splitter.feed(piece)
+                await asyncio.sleep(0)
+            elif rest := self._splitter.flush():
+                self._texts += rest
+            else:
+                return None
+
+    def _submit(self, sentence: _Sentence) -> Request:
+        if isinstance(sentence.prepared, TTSError):
+            raise sentence.prepared
+        [sentence.request] = self._front.submit(sentence.prepared, sentence.call, continues=True)
+        self._requests.add(sentence.request)
+        return sentence.request

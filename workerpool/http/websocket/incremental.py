@@ -1,0 +1,90 @@
+"""Speaks a reply as one request, which gets each word as it settles."""
+
+import asyncio
+import dataclasses
+import functools
+
+from workerpool.errors import Cancelled, TTSError
+from workerpool.http.downloads import run_with_voices
+from workerpool.http.front import LONG_TEXT, Call, Front
+from workerpool.http.websocket.backlog import Reply
+from workerpool.http.websocket.outbox import Outbox
+from workerpool.messages import Voice
+from workerpool.pool import Prepared, Request
+from workerpool.pool.cutting import cut_into_jobs
+from workerpool.text import ScriptStream, Settled
+
+SLICES = 16  # How much of the waiting text is parsed at a time.
+
+
+class IncrementalSpeaker:
+    def __init__(self, front: Front, outbox: Outbox, reply: Reply) -> None:
+        self._front, self._outbox, self._reply, self._trial = front, outbox, reply, reply.config.trial
+        self._script = ScriptStream(self._trial.options.voice, normalize=self._trial.options.normalize)
+        self._dialogue = reply.config.new_dialogue(front)
+        self._final = False  # All the text has been parsed.
+        self._fault: Exception | None = None
+
+    async def speak(self) -> None:
+        start: Prepared | TTSError | None
+        try:
+            settled, voices = await self._next_words()
+            start = await self._front.quick.run(self._prepare, settled, voices) if settled.passages else None
+        except TTSError as error:
+            start = error
+        if start:
+            call = Call(self._reply.config.traceparent)
+            await self._outbox.play(call, "", self._trial.encoding, functools.partial(self._send_audio, start, call))
+        while await self._reply.take(SLICES):  # A reply that failed or met `max_seconds` still ends at its commit.
+            pass
+
+    async def _send_audio(self, start: Prepared | TTSError, call: Call) -> str:
+        if isinstance(start, TTSError):
+            raise start
+        [request] = self._front.submit(start, call, continues=True, final=self._final)
+        feeding = asyncio.create_task(self._feed(request))
+        try:
+            async for chunk in self._front.encoded(request):
+                await self._outbox.audio(chunk)
+        except Cancelled as cancelled:
+            raise self._fault or cancelled from None
+        finally:
+            feeding.cancel()
+            request.cancel()
+        return request.finish_reason
+
+    async def _feed(self, request: Request) -> None:
+        try:
+            while not self._final:
+                settled, voices = await self._next_words()
+                append = functools.partial(request.append, continues=settled.continues, final=self._final)
+                await self._front.quick.run(append, settled.passages, voices)
+        except Exception as error:
+            self._fault = error
+            request.cancel()
+
+    async def _next_words(self) -> tuple[Settled, list[Voice]]:
+        """Wait until more has settled, or the text has ended."""
+        while True:
+            piece = await self._reply.take(SLICES)
+            self._final = not piece
+            feed = functools.partial(self._script.feed, piece, final=self._final)
+            held = self._script.held
+            settled = await (self._front.parse(held, feed) if held > LONG_TEXT else self._front.quick.run(feed))
+            voices = await run_with_voices(self._front.quick, functools.partial(self._voices_of, settled))
+            if settled.passages or self._final:
+                return settled, voices
+
+    def _voices_of(self, settled: Settled) -> list[Voice]:
+        return [self._front.pool.library.cast([self._dialogue.voice_of(who)])[0] for who in settled.speakers]
+
+    def _prepare(self, settled: Settled, voices: list[Voice]) -> Prepared:
+        """The words are already clean, and cleaning them again could change them, so they replace the trial's."""
+        trial = self._trial
+        return dataclasses.replace(
+            trial,
+            passages=cut_into_jobs(settled.passages, voices, trial.model, cut_turns=trial.options.normalize),
+            voices=voices,
+            labels=[voice.name for voice in voices],
+            text_bytes=sum(len(turn.text.encode()) for passage in settled.passages for turn in passage.turns),
+        )
