@@ -11,7 +11,7 @@ from workerpool.loadtest.client import Record, poisson_arrivals
 from workerpool.loadtest.playback import Playback, play
 from workerpool.loadtest.plots import ticks
 from workerpool.loadtest.rung import Spread, ladder, summarise
-from workerpool.loadtest.texts import standard_texts
+from workerpool.loadtest.texts import long_texts, standard_texts
 
 
 def record(*chunks, sent=0.0, error=None):
@@ -22,11 +22,11 @@ def record(*chunks, sent=0.0, error=None):
     ("top", "rungs"),
     [
         (1, [1]),
-        (4, [1, 4]),
-        (32, [1, 8, 16, 32]),
-        (50, [1, 8, 16, 32, 48, 50]),
-        (64, [1, 8, 16, 32, 48, 64]),
-        (300, [1, 8, 16, 32, 48, 64, 128, 256, 300]),
+        (3, [1, 2, 3]),
+        (32, [1, 2, 4, 8, 16, 32]),
+        (50, [1, 2, 4, 8, 16, 32, 48, 50]),
+        (64, [1, 2, 4, 8, 16, 32, 48, 64]),
+        (300, [1, 2, 4, 8, 16, 32, 48, 64, 128, 256, 300]),
     ],
 )
 def test_the_ladder_ends_on_its_top(top, rungs):
@@ -37,6 +37,12 @@ def test_standard_texts_have_25_words_and_do_not_repeat():
     texts = list(itertools.islice(standard_texts(), 27_720))
     assert {len(text.split()) for text in texts} == {25}
     assert len(set(texts)) == len(texts)
+
+
+def test_long_texts_differ_and_fill_their_time_at_a_fast_pace():
+    texts = list(itertools.islice(long_texts(35), 100))
+    assert len(set(texts)) == len(texts)
+    assert all(len(text.split()) / (250 / 60) > 35 for text in texts)
 
 
 def test_arrivals_are_seeded_and_exponentially_spaced():
@@ -82,21 +88,22 @@ def test_a_rung_leaves_failed_requests_out_of_its_speed():
     assert (rung.stalls, rung.stalled_requests, rung.stalled_seconds) == (1, 1, 4)
 
 
-SMOOTH = record((1, 5))
+SMOOTH = record((0.5, 5))
 
 
 @pytest.mark.parametrize(
     ("records", "held"),
     [
         ([SMOOTH] * 3, 3),
-        ([SMOOTH, record((7, 5))], 1),
-        ([SMOOTH, SMOOTH, record((1, 1), (9, 1))], 0),
-        ([SMOOTH, SMOOTH, record((21, 1), (29, 1), sent=20)], 2),
+        ([SMOOTH, record((7.5, 5), sent=7)], 1),
+        ([SMOOTH] * 5 + [record((0.5, 1), (9, 1))] * 3, 5),
+        ([SMOOTH, record((1, 5))], 1),
+        ([record((60, 5))] * 8, 0),
         ([SMOOTH, SMOOTH, record(error="429")], 2),
-        ([record((1, 5), error="cut")], 0),
+        ([record((0.5, 5), error="cut")], 0),
     ],
 )
-def test_listeners_are_held_only_together_and_while_nobody_suffers(records, held):
+def test_listeners_are_held_if_they_start_in_time_never_stall_and_play_together(records, held):
     assert summarise(records).listeners_held == held
 
 

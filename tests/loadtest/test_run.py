@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -52,6 +53,10 @@ def test_the_command_starts_a_server_and_keeps_everything_but_the_key(tmp_path):
         assert heading in done.stdout
         assert heading in page
     assert "--no_compile" in page
+    assert "None" not in page, "a flag that is left to the model or the machine is not shown"
+    sentence = re.search("This server held .*", done.stdout)[0]
+    assert done.stdout.index(sentence) < done.stdout.index("Completed")
+    assert page.index(sentence) < page.index("Best throughput")
 
     _, pair = json.loads(data)["rungs"]
     assert pair["audio_seconds"] == pytest.approx(2 * 40 / 7.5)
@@ -139,6 +144,8 @@ def test_a_wrong_key_address_or_text_is_named(tmp_path):
         ({"save": "file"}, "--save.*is a file"),
         ({"json": "out", "report": "./out"}, "same file"),
         ({"arrivals": 5}, "needs --rate"),
+        ({"listeners": True, "rate": 1}, "different tests"),
+        ({"listeners": True, "max_seconds": 29}, "must hear 30 s"),
         ({"text": " "}, "empty"),
     ],
 )

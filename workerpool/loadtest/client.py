@@ -19,7 +19,8 @@ class Record(msgspec.Struct):
 
     text: str
     sent: float
-    ended: float = 0.0
+    ended: float = 0.0  # Zero until it ends.
+    abandoned: bool = False  # The client hung up, which is not an error.
     status: int | None = None
     error: str | None = None
     request_id: str | None = None
@@ -47,8 +48,8 @@ class Client:
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = base_address(url)
-        self.finished = 0  # Running totals, for a display of progress.
-        self.audio_seconds = 0.0
+        self.began = 0.0  # The perf_counter() at which the latest rung began.
+        self.records: list[Record] = []  # That rung's requests so far, finished or not.
         self._api_key = api_key
 
     async def __aenter__(self) -> Self:
@@ -72,7 +73,8 @@ class Client:
         **options: Any,
     ) -> list[Record]:
         """One rung: each text at its arrival time, or all at once. `audio` has a buffer for each one's PCM."""
-        began = time.perf_counter()
+        began = self.began = time.perf_counter()
+        self.records = []
         async with asyncio.TaskGroup() as group:
             tasks = []
             for index, text in enumerate(texts):
@@ -87,6 +89,7 @@ class Client:
         """One request with these /tts options, timed from the perf_counter() `began`. A failure is in the record."""
         began = time.perf_counter() if began is None else began
         record = Record(text, sent=time.perf_counter() - began)
+        self.records.append(record)
         body = {**options, "text": text, "stream": True, "format": "pcm"}
         try:
             async with self._session.post(self.url + "/tts", json=body, allow_redirects=False) as response:
@@ -101,10 +104,12 @@ class Client:
             record.error = "The server stopped answering."
         except aiohttp.ClientError as error:
             record.error = "The stream was cut." if record.status == 200 else f"The connection failed: {error}"
+        except asyncio.CancelledError:
+            record.ended, record.abandoned = time.perf_counter() - began, True
+            raise
         if record.error and self._api_key:  # A proxy may quote the request, and records end up in reports.
             record.error = record.error.replace(self._api_key, "[key]")
         record.ended = time.perf_counter() - began
-        self.finished += 1
         return record
 
     async def _listen(
@@ -115,7 +120,6 @@ class Client:
         async for pcm in response.content.iter_any():
             seconds = len(pcm) / (SAMPLE_RATE * SAMPLE_BYTES)
             record.chunks.append((time.perf_counter() - began, seconds))
-            self.audio_seconds += seconds
             if audio is not None:
                 audio += pcm
         if not record.chunks:

@@ -7,6 +7,8 @@ import msgspec
 
 from workerpool.loadtest.client import Record
 
+FIRST_AUDIO_SECONDS = 1  # A listener expects audio sooner than this.
+
 
 class Playback(msgspec.Struct, frozen=True):
     start: float
@@ -14,32 +16,33 @@ class Playback(msgspec.Struct, frozen=True):
     stalls: list[tuple[float, float]]  # When each silence began and ended.
 
 
-def play(chunks: Sequence[tuple[float, float]], buffer_seconds: float) -> Playback | None:
-    """A player starts `buffer_seconds` after its first audio. When it runs dry, it waits as long after the next."""
+def play(
+    chunks: Sequence[tuple[float, float]], buffer_seconds: float, open_until: float | None = None
+) -> Playback | None:
+    """A player starts `buffer_seconds` after its first audio. After an underrun, it waits as long after the next.
+
+    `open_until` is for a stream that had not ended by that time, so that running out before then is a stall too.
+    """
     if not chunks:
         return None
-    start = runs_dry = chunks[0][0] + buffer_seconds
+    start = runs_out = chunks[0][0] + buffer_seconds
     stalls = []
     for came, seconds in chunks:
-        if came > runs_dry:
-            stalls.append((runs_dry, came + buffer_seconds))
-            runs_dry = came + buffer_seconds
-        runs_dry += seconds
-    return Playback(start, runs_dry, stalls)
+        if came > runs_out:
+            stalls.append((runs_out, came + buffer_seconds))
+            runs_out = came + buffer_seconds
+        runs_out += seconds
+    if open_until is not None and open_until > runs_out:
+        stalls.append((runs_out, open_until))
+        runs_out = open_until
+    return Playback(start, runs_out, stalls)
 
 
 def listeners_held(records: Sequence[Record], playbacks: Sequence[Playback | None]) -> int:
-    """The most listeners playing at one moment, while no request that stalls or fails was under way."""
-    changes: list[tuple[float, int, int]] = []  # When, and by how much the happy and the unhappy change.
+    """The most listeners playing at one moment, of those who got their first audio in time and never stalled."""
+    changes: list[tuple[float, int]] = []  # When the number playing changes, and by how much.
     for record, playback in zip(records, playbacks, strict=True):
-        if playback and not playback.stalls and not record.error:
-            changes += [(playback.start, 1, 0), (playback.end, -1, 0)]
-        else:
-            changes += [(record.sent, 0, 1), (max(record.ended, playback.end if playback else 0), 0, -1)]
-    most = happy = unhappy = 0
-    for _, moment in itertools.groupby(sorted(changes), key=lambda change: change[0]):
-        for _, more_happy, more_unhappy in moment:
-            happy, unhappy = happy + more_happy, unhappy + more_unhappy
-        if not unhappy:
-            most = max(most, happy)
-    return most
+        in_time = record.ttfb is not None and record.ttfb < FIRST_AUDIO_SECONDS
+        if in_time and playback and not playback.stalls and not record.error:
+            changes += [(playback.start, 1), (playback.end, -1)]
+    return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)

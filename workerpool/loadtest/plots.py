@@ -58,7 +58,7 @@ def legend(names: Mapping[str, str]) -> str:
 def timeline(rung: Rung) -> str:
     """A row for each request, on the rung's clock."""
     requests = list(zip(rung.records, rung.playbacks, strict=True))
-    if not rung.rate:  # They were sent together, so the order in which they were heard says more.
+    if not rung.rate and not rung.trial:  # They were sent together, so the order in which they were heard says more.
         requests.sort(key=lambda request: request[1].start if request[1] else math.inf)
     rows = [_spans(record, playback) for record, playback in requests]
     marks = ticks(max(end for row in rows for _, _, end in row))
@@ -85,7 +85,7 @@ def timeline(rung: Rung) -> str:
 
 def _spans(record: Record, playback: Playback | None) -> list[tuple[str, float, float]]:
     if not playback:
-        return [("failed", record.sent, record.ended)]
+        return [("queued" if record.abandoned else "failed", record.sent, record.ended)]
     # The server gives durations. Laid end to end from the sending, they may not pass the first audio.
     first_audio = record.chunks[0][0]
     admitted = min(record.sent + (record.queue_seconds or 0), first_audio)
@@ -99,5 +99,10 @@ def _spans(record: Record, playback: Playback | None) -> list[tuple[str, float, 
 
 
 def _tooltip(record: Record) -> str:
-    outcome = record.error or f"TTFB {1000 * (record.ttfb or 0):,.0f} ms, {record.audio_seconds:.2f} s of audio"
+    heard = (
+        "No audio"
+        if record.ttfb is None
+        else f"TTFB {1000 * record.ttfb:,.0f} ms, {record.audio_seconds:.2f} s of audio"
+    )
+    outcome = record.error or heard + (", then hung up" if record.abandoned else "")
     return f"{outcome}\n{record.text[:200]}"

@@ -5,17 +5,19 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from workerpool.loadtest.figures import TABLES, Columns, number
+from workerpool.loadtest.figures import TABLES, Columns, held_sentence, number, outcome
 from workerpool.loadtest.plots import legend, line_plot, timeline
 from workerpool.loadtest.results import Results
 from workerpool.loadtest.rung import Rung
 
 _STAGES = {"queued": "Queued", "prefill": "Prefill", "speaking": "Speaking", "stall": "Stall", "failed": "Failed"}
 _LONGEST_VALUE = 200
+_HELD = "Held is the most listeners playing at one moment, of those who started in time and never stalled."
+_HELD_IN_A_TRIAL = "A trial holds all of its listeners or none, and they hang up as soon as it has failed."
 
 
 def render(results: Results) -> str:
-    rungs = results.rungs
+    rungs = results.by_load
     loads = [rung.load for rung in rungs]
     throughput = {"Audio seconds per wall second": [rung.throughput for rung in rungs]}
     first_audio = {
@@ -31,6 +33,7 @@ def render(results: Results) -> str:
 <style>{Path(__file__).with_name("report.css").read_text(encoding="utf-8")}</style>
 <main>
 <header><h1>workerpool load test</h1><p>{escape(results.model)} · {results.started:%Y-%m-%d %H:%M %Z}</p></header>
+<p class="card held">{escape(held_sentence(results))}</p>
 {_headlines(results)}
 {_errors(results)}
 <div class="pair">
@@ -40,7 +43,7 @@ def render(results: Results) -> str:
 <section class="card">
 {"".join(_table(title, columns, rungs) for title, columns in TABLES.items())}
 <p class="note">RTF is a request's wall time per second of its audio. A stall is a silence in a player that waits
-{results.load_flags["buffer_ms"]:g} ms before it starts. Held is the most listeners at one moment with no stall.</p>
+{results.load_flags["buffer_ms"]:g} ms before it starts. {_HELD_IN_A_TRIAL if rungs[0].trial else _HELD}</p>
 </section>
 <section class="card">
 <div class="heading"><h2>Each request</h2>{legend(_STAGES)}</div>
@@ -77,7 +80,7 @@ def _table(title: str, columns: Columns, rungs: list[Rung]) -> str:
 
 
 def _outcome(rung: Rung) -> str:
-    return f"{rung.completed} completed, {rung.stalled_requests} stalled, {rung.errors} failed"
+    return escape(f"{rung.completed} completed, {outcome(rung)}")
 
 
 def _conditions(results: Results) -> str:

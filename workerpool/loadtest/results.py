@@ -49,6 +49,11 @@ class Results(msgspec.Struct, kw_only=True):
         self.listeners_held = max(self.listeners_held, rung.listeners_held)
 
     @property
+    def by_load(self) -> list[Rung]:
+        """A search does not make its trials in rising order."""
+        return sorted(self.rungs, key=lambda rung: rung.requests)
+
+    @property
     def best(self) -> Rung:
         return max(self.rungs, key=lambda rung: rung.throughput)
 

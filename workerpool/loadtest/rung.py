@@ -1,4 +1,4 @@
-"""The ladder of loads, and the figures for one rung of it."""
+"""The ladder of loads, and the figures for one rung of it or one trial of the search for listeners."""
 
 import statistics
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ class Rung(msgspec.Struct, frozen=True, kw_only=True):
 
     requests: int
     rate: float | None  # Poisson arrivals a second, or None if all were sent at once.
+    trial: bool = False  # Of the search for listeners.
+    not_held: str | None = None  # Why a trial failed.
     completed: int
     errors: int
     wall_seconds: float
@@ -46,17 +48,28 @@ class Rung(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def title(self) -> str:
-        return describe(self.requests, self.rate)
+        return describe(self.requests, self.rate, self.trial)
+
+    def as_trial(self, not_held: str | None) -> "Rung":
+        """A trial holds all of its listeners or none."""
+        held = 0 if not_held else self.requests
+        return msgspec.structs.replace(self, trial=True, not_held=not_held, listeners_held=held)
 
 
-def describe(requests: int, rate: float | None) -> str:
+def describe(requests: int, rate: float | None, trial: bool) -> str:
+    if trial:
+        return count_listeners(requests)
     if rate:
         return f"{requests} arriving at {rate:g} a second"
     return "One alone" if requests == 1 else f"{requests} at once"
 
 
+def count_listeners(count: int) -> str:
+    return f"{count:,} listener{'' if count == 1 else 's'}"
+
+
 def ladder(top: int) -> list[int]:
-    steps = (1, 8, 16, 32, 48, *(2**power for power in range(6, top.bit_length())))
+    steps = (1, 2, 4, 8, 16, 32, 48, *(2**power for power in range(6, top.bit_length())))
     return [*(step for step in steps if step < top), top]
 
 
@@ -67,25 +80,26 @@ def summarise(
     rate: float | None = None,
 ) -> Rung:
     """`alone` is the rung of one request, against which the speed-up is measured."""
-    done = [record for record in records if not record.error]
+    heard = [record for record in records if record.chunks and not record.error]
+    completed = sum(not record.abandoned for record in heard)
     wall = max(record.ended for record in records) - min(record.sent for record in records)
-    audio = sum(record.audio_seconds for record in done)
-    factors = [(record.ended - record.sent) / record.audio_seconds for record in done]
-    playbacks = [play(record.chunks, buffer_seconds) for record in records]
+    audio = sum(record.audio_seconds for record in heard)
+    factors = [(record.ended - record.sent) / record.audio_seconds for record in heard]
+    playbacks = [play(record.chunks, buffer_seconds, record.ended if record.abandoned else None) for record in records]
     stalls = [playback.stalls for playback in playbacks if playback and playback.stalls]
     baseline = alone.throughput if alone else audio / wall if len(records) == 1 else None
     return Rung(
         requests=len(records),
         rate=rate,
-        completed=len(done),
-        errors=len(records) - len(done),
+        completed=completed,
+        errors=sum(bool(record.error) for record in records),
         wall_seconds=wall,
         audio_seconds=audio,
         throughput=audio / wall,
-        requests_per_second=len(done) / wall,
+        requests_per_second=completed / wall,
         real_time_factor=statistics.fmean(factors) if factors else None,
         speed_up=audio / wall / baseline if baseline else None,
-        ttfb_ms=_spread([1000 * record.ttfb for record in done if record.ttfb is not None]),
+        ttfb_ms=_spread([1000 * record.ttfb for record in heard if record.ttfb is not None]),
         stalls=sum(map(len, stalls)),
         stalled_requests=len(stalls),
         stalled_seconds=sum(end - start for own in stalls for start, end in own),

@@ -11,17 +11,25 @@ from workerpool.errors import SetupError
 from workerpool.options import MaxSeconds
 from workerpool.settings import doc
 
-Requests = Annotated[int, Meta(ge=1, le=100_000)]
+MOST_REQUESTS = 100_000
+Requests = Annotated[int, Meta(ge=1, le=MOST_REQUESTS)]
+CONCURRENT = 32
 BUFFER_MS = 200
+HEARD_SECONDS = 30  # What each listener must hear in a trial of --listeners.
+ARRIVAL_SECONDS = 5  # A trial's listeners arrive evenly over this time.
 
 
 class LoadSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    concurrent: Annotated[Requests, doc("Most requests at once: the top of the ladder.")] = 32
+    concurrent: Annotated[
+        Requests | None,
+        doc("Most requests at once: the top of the ladder. Default: 32, or no limit for `--listeners`."),
+    ] = None
+    listeners: Annotated[bool, doc("Search for the most live listeners held, in place of the ladder.")] = False
     url: Annotated[str | None, doc("Test the server at this address, and start none.")] = None
-    text: Annotated[str | None, doc("What every request says. Default: a 25-word sentence of its own.")] = None
+    text: Annotated[str | None, doc("What every request says. Default: 25-word sentences of its own.")] = None
     max_seconds: Annotated[
         MaxSeconds | None,
-        doc("Most audio a request. Default: 5.34 (40 frames), or enough for all of `--text`."),
+        doc("Most audio a request. Default: 5.34 (40 frames), enough for all of `--text`, or 35 for `--listeners`."),
     ] = None
     rate: Annotated[
         Annotated[float, Meta(ge=0.001, le=100_000)] | None,
@@ -36,6 +44,10 @@ class LoadSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     def __post_init__(self) -> None:
         if self.arrivals and not self.rate:
             raise SetupError("--arrivals needs --rate; the ladder's size is --concurrent")
+        if self.listeners and self.rate:
+            raise SetupError("--listeners and --rate are different tests; give one of them")
+        if self.listeners and self.max_seconds and self.max_seconds < HEARD_SECONDS:
+            raise SetupError(f"--max_seconds: a listener must hear {HEARD_SECONDS} s, so give that or more")
         if self.text is not None and not self.text.strip():
             raise SetupError("--text is empty; give some words, or leave it out")
         # A run can take minutes, so find out now whether its results can be kept.

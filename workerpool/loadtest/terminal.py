@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from workerpool.loadtest.figures import TABLES, number
+from workerpool.loadtest.figures import TABLES, held_sentence, number, outcome
 from workerpool.loadtest.results import Results
 from workerpool.loadtest.rung import Rung
 
@@ -51,19 +51,17 @@ class Terminal:
 
     def rung(self, rung: Rung) -> None:
         ttfb = f"{rung.ttfb_ms.p50:,.0f} ms" if rung.ttfb_ms else "-"
-        self.say(
-            f"{rung.title}: {number(rung.throughput)} audio s/s, median TTFB {ttfb}, "
-            f"{rung.stalled_requests} stalled, {rung.errors} failed"
-        )
+        self.say(f"{rung.title}: {number(rung.throughput)} audio s/s, median TTFB {ttfb}, {outcome(rung)}")
 
     def results(self, results: Results) -> None:
+        self._out.line()
+        self.say(held_sentence(results))
         for title, columns in TABLES.items():
             heads = (Column(name, justify="right", overflow="fold") for name in columns)
             table = Table(*heads, title=title, title_justify="left", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
-            for rung in results.rungs:
+            for rung in results.by_load:
                 table.add_row(*(cell(rung) for cell in columns.values()))
             self._out.print(table, new_line_start=True)
         self.say(f"Best throughput: {number(results.best.throughput)} audio s/s ({results.best.title.lower()})")
-        self.say(f"Most live listeners held with no stall: {results.listeners_held}")
         for error, count in results.errors.most_common(MOST_ERRORS):
             self.say(f"{count} failed. {error}")

@@ -1,12 +1,14 @@
 """What the requests say, and for how long."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
-from workerpool.messages import Turn
-from workerpool.units import FRAME_SAMPLES, MAX_SECONDS, SAMPLE_RATE
+from workerpool.units import FRAME_SECONDS, MAX_SECONDS
 
 STANDARD_SECONDS = 5.34  # 40 frames.
+SHORTEST_SENTENCE_SECONDS = 5  # 300 words a minute, about twice the usual pace.
+FRAMES_PER_BYTE = 1.2  # The Realtime model makes six frames for five tokens, and a token is at least a byte.
 
 # One phrase from each row makes a sentence of 25 words.
 _PHRASES = (
@@ -68,7 +70,14 @@ def standard_texts() -> Iterator[str]:
     return map(" ".join, zip(*map(itertools.cycle, _PHRASES), strict=True))
 
 
+def long_texts(seconds: float) -> Iterator[str]:
+    """Endless paragraphs of standard sentences, each of which takes at least this long to say."""
+    sentences, count = standard_texts(), math.ceil(seconds / SHORTEST_SENTENCE_SECONDS)
+    while True:
+        yield " ".join(itertools.islice(sentences, count))
+
+
 def ample_seconds(text: str) -> float:
     """Time enough to say `text`. A limit of one's own ends a stream cleanly, even on a model that never stops."""
-    frames = Turn(0, text.encode(errors="replace").decode()).frame_cap
-    return min(round(frames * FRAME_SAMPLES / SAMPLE_RATE + 10, 2), MAX_SECONDS)
+    frames = FRAMES_PER_BYTE * len(text.encode(errors="replace")) + 3 * sum(map(str.isdigit, text))
+    return min(round(frames * FRAME_SECONDS + 10, 2), MAX_SECONDS)
