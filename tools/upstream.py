@@ -1,6 +1,8 @@
 """Runs Microsoft's `vibevoice` package in its own environment, which is made on first use."""
 
+import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,6 +14,7 @@ import numpy as np
 ROOT = Path(__file__).parents[1]
 ENVIRONMENT = ROOT / ".venv-upstream"
 REQUIREMENTS = ROOT / "tools" / "upstream-requirements.txt"
+CHECKOUT_HELP = "a checkout of github.com/microsoft/VibeVoice at e73d1e1, since its package lacks the Realtime model"
 
 
 def python() -> Path:
@@ -25,11 +28,32 @@ def python() -> Path:
     return interpreter
 
 
-def speak(model: str, cases: list[dict], folder: Path, dtype: str, device: str, steps: int | None) -> list[np.ndarray]:
-    """Upstream's audio for each parity case, as floats, stopping after `steps` tokens."""
+def checkout(name: str) -> Path:
+    """The type of a flag that names a checkout of upstream's repository."""
+    if not Path(name, "vibevoice", "modular", "modeling_vibevoice_streaming_inference.py").is_file():
+        raise argparse.ArgumentTypeError(f"give {CHECKOUT_HELP}")
+    return Path(name).resolve()
+
+
+def run(peer: str, task: dict, output: Path, checkout: Path | None = None) -> None:
+    """Run a module of tools/peers, on the checkout's code if one is given."""
+    env = os.environ | ({"PYTHONPATH": str(checkout)} if checkout else {})
+    command = [python(), "-m", f"tools.peers.{peer}", output]
+    subprocess.run(command, input=json.dumps(task), text=True, check=True, cwd=ROOT, env=env)
+
+
+def speak(
+    model: str,
+    cases: list[dict],
+    folder: Path,
+    dtype: str,
+    device: str,
+    steps: int | None,
+    checkout: Path | None = None,
+) -> list[np.ndarray]:
+    """Upstream's audio for each parity case, as floats, stopping after `steps` tokens. Realtime needs the checkout."""
     with tempfile.TemporaryDirectory() as scratch:
         task = {"model": model, "cases": cases, "folder": str(folder), "dtype": dtype, "device": device, "steps": steps}
-        command = [python(), "-m", "tools.peers.oracle", Path(scratch, "audio.npz")]
-        subprocess.run(command, input=json.dumps(task), text=True, check=True, cwd=ROOT)
+        run("realtime" if checkout else "oracle", task, Path(scratch, "audio.npz"), checkout)
         with np.load(Path(scratch, "audio.npz")) as audio:
             return [audio[case["name"]] for case in cases]
