@@ -9,7 +9,6 @@ It exits 1 if a case scores under 60 dB. On a large model rounding grows from fr
 
 import argparse
 import io
-import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,11 +17,10 @@ import numpy as np
 import soundfile
 
 from tests import parity
-from tests.support import FIXTURES, Daemon
+from tests.support import Daemon
 from tools import upstream
 
 PASS_DB = 60
-REALTIME = FIXTURES / "realtime"
 
 
 def main() -> int:
@@ -34,25 +32,27 @@ def main() -> int:
     parser.add_argument("--frames", type=int, help="compare at most this many")
     parser.add_argument("--no_compile", action="store_true")
     args = parser.parse_args()
-    checkpoint, folder = (
-        (REALTIME / "checkpoint", REALTIME / "cases") if args.upstream else (parity.CHECKPOINT, parity.FOLDER)
-    )
-    model = args.model or str(checkpoint)
-    model = str(Path(model).resolve()) if Path(model).is_dir() else model
-    cases, voices = json.loads((folder / "cases.json").read_text(encoding="utf-8")), folder / "voices"
+    if args.upstream:
+        checkpoint, cases, voices = parity.REALTIME_CHECKPOINT, parity.REALTIME_CASES, parity.REALTIME_VOICES
+    else:
+        checkpoint, cases, voices = parity.CHECKPOINT, parity.CASES, parity.VOICES
     if args.voice:
         if not args.upstream:
             parser.error("--voice is for a Realtime checkpoint; add --upstream")
-        cases, voices = [case | {"voices": [str(args.voice.absolute())]} for case in cases], args.voice.parent
-    wanted = upstream.speak(model, cases, folder, "float32", args.device, args.frames, args.upstream)
+        cases, voices = (
+            [case | {"voices": [str(args.voice.absolute())]} for case in cases],
+            args.voice.absolute().parent,
+        )
+    model = args.model or str(checkpoint)
+    model = str(Path(model).resolve()) if Path(model).is_dir() else model
+    wanted = upstream.speak(model, cases, voices.parent, "float32", args.device, args.frames, args.upstream)
 
     flags = "--voices", voices, "--device", args.device, "--dtype", "float32", "--batch_per_worker", 8
     with Daemon(*flags, model=model, compiled=not args.no_compile) as daemon:
 
         def score(case: dict, audio: np.ndarray) -> float:
             limit = {"max_seconds": (len(audio) + 100) / 24_000} if args.frames else {}
-            names = [Path(voice).stem for voice in case["voices"]]
-            reply = daemon.tts(**parity.options(case) | {"voice": names}, **limit)
+            reply = daemon.tts(**parity.options(case), **limit)
             assert reply.status == 200, reply.body
             return parity.snr(audio.clip(-1, 1), soundfile.read(io.BytesIO(reply.body))[0])
 

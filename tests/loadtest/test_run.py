@@ -105,7 +105,7 @@ def test_faults_fail_the_run_and_show_in_a_report_that_keeps_text_as_text(record
         threading.Thread(target=worker, daemon=True).start()
         flags = {"text": MARKUP, "buffer_ms": 0, "report": str(tmp_path / "out.html"), "save": str(tmp_path)}
         status, results = measure(stage, tmp_path, concurrent=2, **flags)
-        assert all(command.live for command in stage.commands if isinstance(command, Job))
+        assert all(command.listener for command in stage.commands if isinstance(command, Job))
     alone, pair = results["rungs"]
     assert (status, pair["completed"], pair["errors"], alone["stalls"], alone["listeners_held"]) == (1, 1, 1, 1, 0)
     assert "1 failed. The stream was cut." in capsys.readouterr().out
