@@ -45,13 +45,13 @@ def score(case, audio: bytes):
     return snr(wanted, soundfile.read(io.BytesIO(audio), dtype="int16")[0] if wav else np.frombuffer(audio, "<i2"))
 
 
-def rewritten(folder, change):
+def rewritten(folder, change, checkpoint=CHECKPOINT):
     """A copy of the checkpoint after `change(config, tensors)`, which returns both."""
     from safetensors.torch import load_file, save_file
 
-    tensors = {name: t for shard in CHECKPOINT.glob("*.safetensors") for name, t in load_file(shard).items()}
-    config, tensors = change(json.loads((CHECKPOINT / "config.json").read_text()), tensors)
-    shutil.copytree(CHECKPOINT, folder, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True)
+    tensors = {name: t for shard in checkpoint.glob("*.safetensors") for name, t in load_file(shard).items()}
+    config, tensors = change(json.loads((checkpoint / "config.json").read_text()), tensors)
+    shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder

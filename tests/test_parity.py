@@ -8,14 +8,18 @@ import pytest
 from tests import parity
 from tests.support import Daemon, until
 
-LAYOUTS = {"original": lambda *same: same, "untied": parity.untied, "transformers": parity.transformers_layout}
+LAYOUTS = {"untied": parity.untied, "transformers": parity.transformers_layout}
 
 
 @pytest.mark.parametrize("mode", ["eager", pytest.param("compiled", marks=pytest.mark.compiler)])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["original", *LAYOUTS, "realtime"])
 def test_every_case_alone_and_in_a_mixed_batch(layout, mode, tmp_path):
-    model = parity.CHECKPOINT if layout == "original" else parity.rewritten(tmp_path, LAYOUTS[layout])
-    flags = "--voices", parity.VOICES, "--batch_per_worker", 8
+    model, voices, cases = parity.CHECKPOINT, parity.VOICES, parity.CASES
+    if layout == "realtime":
+        model, voices, cases = parity.REALTIME_CHECKPOINT, parity.REALTIME_VOICES, parity.REALTIME_CASES
+    elif layout in LAYOUTS:
+        model = parity.rewritten(tmp_path, LAYOUTS[layout])
+    flags = "--voices", voices, "--batch_per_worker", 8
     with Daemon(*flags, model=model, compiled=mode == "compiled") as daemon:
 
         def score(case):
@@ -25,10 +29,10 @@ def test_every_case_alone_and_in_a_mixed_batch(layout, mode, tmp_path):
 
         assert daemon.health()["worker_states"][0]["mode"] == mode
         worker = psutil.Process(daemon.health()["worker_states"][0]["pid"])
-        with ThreadPoolExecutor(len(parity.CASES)) as threads:
+        with ThreadPoolExecutor(len(cases)) as threads:
             worker.suspend()  # So that it finds all the cases waiting.
-            scores = threads.map(score, parity.CASES)
-            until(lambda: daemon.health()["queue_size"] == len(parity.CASES))
+            scores = threads.map(score, cases)
+            until(lambda: daemon.health()["queue_size"] == len(cases))
             worker.resume()
             assert min(scores) >= 60
         metrics = dict(
@@ -37,7 +41,7 @@ def test_every_case_alone_and_in_a_mixed_batch(layout, mode, tmp_path):
             if "_batch_size_" in line and "#" not in line
         )
         assert float(metrics["workerpool_batch_size_sum"]) > 2 * float(metrics["workerpool_batch_size_count"])
-        assert min(map(score, parity.CASES)) >= 60
+        assert min(map(score, cases)) >= 60
 
 
 def test_without_a_compiler_it_warns_and_still_speaks_right(tmp_path):

@@ -20,7 +20,7 @@ from tools import upstream
 
 def first_frames(model: Path, cases: list[dict], device: str, **settings: str) -> list[np.ndarray]:
     rig = Rig(model, parity.VOICES, device=device, **settings)
-    return [np.frombuffer(rig.say(**parity.options(case), max_seconds=0.14), "<i2") / 32768 for case in cases]
+    return [np.frombuffer(rig.say(**parity.options(case), max_frames=1), "<i2") / 32768 for case in cases]
 
 
 def main() -> None:

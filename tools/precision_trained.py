@@ -15,18 +15,16 @@ from torch import nn
 from transformers import AutoModel, AutoTokenizer
 
 from workerpool.loadtest.texts import standard_texts
-from workerpool.model import panels
-from workerpool.model.linear import PanelLinear, to_integers
-from workerpool.model.weights import SCALES
+from workerpool.model.formats import Linear, PanelFormat
 
 
 def with_panels(model: nn.Module, dtype: torch.dtype) -> nn.Module:
-    model = copy.deepcopy(model)
+    model, format = copy.deepcopy(model), PanelFormat(dtype)
     for name, linear in list(model.named_modules()):
         if isinstance(linear, nn.Linear):
-            scale = SCALES[dtype](linear.weight)
+            scale = format.scale(linear.weight)
             bias = torch.zeros_like(scale) if linear.bias is None else linear.bias
-            model.set_submodule(name, PanelLinear(panels.pack(to_integers(linear.weight, scale, dtype)), scale, bias))
+            model.set_submodule(name, Linear(format, format.pack(linear.weight, scale), scale, bias))
     return model
 
 

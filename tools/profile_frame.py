@@ -1,18 +1,19 @@
 """The time of each part of a frame, and its distance from this machine's measured limits.
 
-python -m tools.profile_frame [--model random] [--rows 1 8 32] [--device cuda] [--operators]
+python -m tools.profile_frame [--model random-realtime] [--rows 1 8 32] [--device cuda] [--operators]
 """
 
 import argparse
+import contextlib
 import functools
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
-from workerpool.engine.host import tune_environment
+from workerpool.engine.runtime.host import tune_environment
 
 tune_environment(sharers=1)
 
@@ -20,14 +21,17 @@ tune_environment(sharers=1)
 import torch
 
 from tests.engine.rig import Rig
-from workerpool.engine.compilation import Region
-from workerpool.engine.step import Row, Step
+from workerpool.engine.families.family import Family
+from workerpool.engine.families.longform import Pieces
+from workerpool.engine.runtime.compilation import Region
+from workerpool.engine.runtime.trial import made_up
+from workerpool.engine.sequence import Sequence
 from workerpool.model import kernels, panels
-from workerpool.model.attention import Span
+from workerpool.model.formats import Linear, PanelFormat
 from workerpool.model.layers import FeedForward
-from workerpool.model.linear import Linear, OneDnnLinear, PanelLinear
 
-PROMPT, LONG_PROMPT = 170, 8000  # Positions before the middle frame of the standard request; and of a long script.
+PROMPT, LONG_PROMPT = 170, 8000  # Positions of the standard request's prompt, and of a long script's.
+PARTS = "language", "lower", "upper", "head", "decoder", "semantic"
 
 
 def clock() -> float:
@@ -49,56 +53,66 @@ def limits(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     products = [lambda: x @ weight.T]
     if device.type == "cpu" and kernels.available():
         for stored in torch.bfloat16, torch.int16:
-            product = PanelLinear(panels.pack(weight.to(stored)), None, torch.zeros(4096))
+            product = Linear(PanelFormat(stored), panels.pack(weight.to(stored)), None, torch.zeros(4096))
             products.append(functools.partial(product, x.float()))
     quickest = min(seconds(product) for product in products for _ in range(8))
     return memory.nbytes / min(seconds(memory.sum) for _ in range(8)), 2 * len(x) * weight.numel() / quickest
 
 
-def work(step: Step) -> tuple[int, int]:
-    """Bytes of weights that a frame reads, and FLOP for each row, counted on an eager frame."""
+@contextlib.contextmanager
+def prefilled(family: Family, prompts: list[int]) -> Iterator[list[Sequence]]:
+    """Sequences with text to say, whose positive branches hold so many made-up positions."""
+    with made_up(family, len(prompts), 30, family.capabilities.steps) as sequences:
+        for sequence, length in zip(sequences, prompts, strict=True):
+            sequence.prefix_lengths = (length, *sequence.prefix_lengths[1:])
+            sequence.lengths = list(sequence.prompt_lengths)
+            assert family.cache.grow(sequence.blocks, sequence.lengths_after(64))
+            family.cache.kv[:, :, sequence.blocks.owned] = 0.1
+        yield sequences
+
+
+def run(family: Family, sequences: list[Sequence], frames: int, at_once: int) -> None:
+    for frame in range(1, frames + 1):
+        family.frame(sequences)
+        if frame % at_once == 0:
+            family.audio(sequences)
+            for sequence in sequences:
+                sequence.pending.clear()
+
+
+def work(family: Family, frames: int) -> tuple[float, float]:
+    """Bytes of weights that a frame reads when it is decoded alone, and FLOP for each row, counted eagerly."""
     counts: Counter[str] = Counter()
 
     def count(module: torch.nn.Module, inputs: tuple[torch.Tensor], _: object) -> None:
-        fused = isinstance(module, FeedForward) and isinstance(module.up, PanelLinear)
+        fused = isinstance(module, FeedForward) and isinstance(module.up.format, PanelFormat)
         for linear in module.children() if fused else [module]:
-            if isinstance(linear, Linear | PanelLinear | OneDnnLinear):
-                weight = linear.weight if isinstance(linear, Linear) else linear.packed
-                used = linear.outputs / linear.affine.shape[1] if isinstance(linear, PanelLinear) else 1  # Not padding.
-                counts["flop"] += 2 * inputs[0].shape[:-1].numel() * weight.numel() * used
-                counts["bytes"] += weight.nbytes
+            if isinstance(linear, Linear):
+                used = linear.outputs / linear.affine.shape[1]  # Not padding.
+                counts["flop"] += 2 * inputs[0].shape[:-1].numel() * linear.packed.numel() * used
+                counts["bytes"] += linear.packed.nbytes
 
-    with (
-        mock.patch.object(Region, "__call__", lambda region, *tensors: region.eager(*tensors)),
-        mock.patch.object(step, "captured", None),
-        torch.nn.modules.module.register_module_forward_hook(count),
-    ):
-        step.run(rows(step, [PROMPT]))
-    return counts["bytes"], counts["flop"]
-
-
-def rows(step: Step, prompts: list[int]) -> list[Row]:
-    made, start = [], 0
-    for slot, length in enumerate(prompts):
-        step.begin(slot)
-        step.kv[:, :, start : start + length + 22] = 0.1
-        made.append(Row(slot, Span(start, length), Span(start + length + 1, 20), 1.3, 10, torch.randn(64)))
-        start += length + 22
-    return made
+    with contextlib.ExitStack() as stack:
+        if hasattr(family, "pieces"):  # CUDA graphs would skip the hook.
+            plain = Pieces(family.language, family.model.head.step, family.codec)
+            stack.enter_context(mock.patch.object(family, "pieces", plain))
+        stack.enter_context(mock.patch.object(Region, "__call__", lambda region, *tensors: region.eager(*tensors)))
+        stack.enter_context(torch.nn.modules.module.register_module_forward_hook(count))
+        run(family, stack.enter_context(prefilled(family, [PROMPT])), frames, 1)
+    return counts["bytes"] / frames, counts["flop"] / frames
 
 
-def parts(step: Step, batch: list[Row]) -> dict[str, float]:
-    """One frame. Under CUDA graphs the pieces are replayed, so only the whole is timed."""
-    model, spent = step.model, {}
-    modules = {"language": model.language, "head": model.head, "decoder": model.decoder, "semantic": model.semantic}
-    hooks = []
-    for name, module in modules.items() if not step.captured else ():
-        hooks.append(module.register_forward_pre_hook(lambda *_, name=name: spent.update({name: -clock()})))
-        hooks.append(module.register_forward_hook(lambda *_, name=name: spent.update({name: spent[name] + clock()})))
-    whole = seconds(lambda: step.run(batch))
-    for hook in hooks:
-        hook.remove()
-    return spent | {"frame": whole}
+def parts(family: Family, prompts: list[int], frames: int, at_once: int) -> dict[str, float]:
+    """Seconds a frame. Under CUDA graphs the pieces are replayed, so only the whole is timed."""
+    spent: Counter[str] = Counter()
+    with contextlib.ExitStack() as stack:
+        for name in PARTS:
+            if module := getattr(family.model, name, None):
+                stack.enter_context(module.register_forward_pre_hook(lambda *_, n=name: spent.update({n: -clock()})))
+                stack.enter_context(module.register_forward_hook(lambda *_, n=name: spent.update({n: clock()})))
+        sequences = stack.enter_context(prefilled(family, prompts))
+        spent["frame"] = seconds(lambda: run(family, sequences, frames, at_once))
+    return {name: total / frames for name, total in spent.items()}
 
 
 def main() -> None:
@@ -111,24 +125,26 @@ def main() -> None:
     parser.add_argument("--operators", action="store_true", help="also print torch's profile of each size")
     args = parser.parse_args()
     settings = {"batch_per_worker": max(8, *args.rows), "quantize": args.quantize, "no_compile": args.no_compile}
-    step = Rig(args.model, Path(), device=args.device, **settings).engine.stepper
-    bandwidth, speed = limits(step.model.device, step.model.language.dtype)
-    size, flop = work(step)
+    family = Rig(args.model, Path(), device=args.device, **settings).family
+    frames = family.most_pending(1)  # The Realtime model's work repeats after so many.
+    bandwidth, speed = limits(family.cache.kv.device, family.cache.kv.dtype)
+    size, flop = work(family, frames)
     print(f"A frame reads {size / 1e9:.2f} GB of weights, and takes {flop / 1e9:.1f} GFLOP a request.")
     print(f"This machine reads {bandwidth / 1e9:.0f} GB/s and multiplies at {speed / 1e9:.0f} GFLOP/s.")
     for count in args.rows:
-        batch = rows(step, [PROMPT] * count)
-        frames = [parts(step, batch) for _ in range(7 if count < 16 else 3)]
-        median = {name: statistics.median(frame[name] for frame in frames) for name in frames[0]}
-        limit = max(size / bandwidth, count * flop / speed)
-        times = "  ".join(f"{name} {1000 * spent:.0f}" for name, spent in median.items())
-        print(f"{count:3} rows, ms: {times}  limit {1000 * limit:.0f}  ({median['frame'] / limit:.2f} times)")
+        for at_once in sorted({1, family.most_pending(count)}):
+            runs = [parts(family, [PROMPT] * count, frames, at_once) for _ in range(7 if count * frames < 16 else 3)]
+            median = {name: statistics.median(each[name] for each in runs) for name in runs[0]}
+            limit = max(size / bandwidth, count * flop / speed)
+            times = "  ".join(f"{name} {1000 * spent:.0f}" for name, spent in median.items())
+            ratio = f"limit {1000 * limit:.0f}  ({median['frame'] / limit:.2f} times)"
+            print(f"{count:3} rows, ms: {times}  {ratio if at_once == 1 else f'decoding {at_once} frames at once'}")
         if args.operators:
             with torch.profiler.profile() as profile:
-                step.run(batch)
+                parts(family, [PROMPT] * count, frames, 1)
             print(profile.key_averages().table("self_cpu_time_total", row_limit=16, max_name_column_width=50))
     short, long = [PROMPT] * 8, [LONG_PROMPT] + [PROMPT] * 7
-    ratios = [parts(step, rows(step, long))["frame"] / parts(step, rows(step, short))["frame"] for _ in range(5)]
+    ratios = [parts(family, long, 2, 1)["frame"] / parts(family, short, 2, 1)["frame"] for _ in range(3)]
     print(f"One of 8 rows at {LONG_PROMPT} positions slows a frame {statistics.median(ratios):.2f} times.")
 
 

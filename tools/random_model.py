@@ -1,6 +1,6 @@
-"""Write the weights of `--model random` as a folder that the peers can load too.
+"""Write the weights of `--model random` or `random-realtime` as a folder that the peers can load too.
 
-python -m tools.random_model FOLDER [--small]
+python -m tools.random_model FOLDER [--small | --realtime]
 """
 
 import argparse
@@ -13,11 +13,15 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support import FIXTURES
+from workerpool.model.checkpoint import saved_name
 from workerpool.model.config import Config
+from workerpool.model.formats import TorchFormat
+from workerpool.model.longform import LongForm
+from workerpool.model.placement import Placement
 from workerpool.model.random import CONTROL_IDS, RandomCheckpoint
+from workerpool.model.realtime import Realtime
 from workerpool.model.tokenizer import Control
-from workerpool.model.vibevoice import VibeVoice
-from workerpool.model.weights import Placement, Weights
+from workerpool.model.weights import Weights
 
 # Qwen2.5's, in the order of their ids.
 SPECIALS = (
@@ -34,8 +38,8 @@ class Recording(RandomCheckpoint):
         self.tensors: dict[str, torch.Tensor] = {}
 
     def take(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        self.tensors[f"model.{name}"] = super().take(name, shape).clone()
-        return self.tensors[f"model.{name}"].to("meta")
+        tensor = self.tensors[saved_name(name, transformers_layout=False)] = super().take(name, shape).clone()
+        return tensor.to("meta")
 
 
 def scale_down(config: dict) -> None:
@@ -65,14 +69,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--small", action="store_true", help=scale_down.__doc__)
+    parser.add_argument("--realtime", action="store_true", help="the 0.5B, in place of the 1.5B")
     args = parser.parse_args()
-    config = json.loads((FIXTURES / "parity" / "manifests" / "1.5b-original-config.json").read_text())
+    manifest = "realtime/manifests/0.5b" if args.realtime else "parity/manifests/1.5b-original"
+    config = json.loads((FIXTURES / f"{manifest}-config.json").read_text())
     if args.small:
         scale_down(config)
     args.folder.mkdir(parents=True, exist_ok=True)
     write_tokenizer(args.folder)
     checkpoint = Recording(Config.parse(config))
-    VibeVoice(Weights(checkpoint, Placement(torch.device("meta"), torch.bfloat16)), list(CONTROL_IDS.values()))
+    format = TorchFormat(torch.bfloat16, torch.bfloat16)
+    weights = Weights(checkpoint, Placement(torch.device("meta"), torch.bfloat16, format, format))
+    if args.realtime:
+        Realtime(weights)
+        language = checkpoint.config.language
+        weights.take("tts_language_model.embed_tokens.weight", language.vocabulary, language.hidden)  # Never used.
+    else:
+        LongForm(weights, list(CONTROL_IDS.values()))
     save_file(checkpoint.tensors, args.folder / "model.safetensors", metadata={"format": "pt"})
     (args.folder / "config.json").write_text(json.dumps(config, indent=2))
 

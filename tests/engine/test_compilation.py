@@ -5,7 +5,7 @@ import torch
 
 from tests import parity
 from tests.engine.rig import Rig
-from workerpool.engine import compilation
+from workerpool.engine.runtime import compilation
 from workerpool.model.layers import Norm
 
 pytestmark = pytest.mark.compiler
@@ -33,8 +33,8 @@ def test_nothing_compiles_while_serving_and_nothing_compiled_runs_eagerly():
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert rig.engine.ready.mode == "compiled"
     for count in range(1, 9):  # Every batch size, then a prompt longer than any read.
-        rig.add("word " * count, voice="alto", ddpm_steps=count + 6, max_seconds=count / 7)
-    rig.add("Speaker 1: " + "A long script. " * 200 + "\nSpeaker 2: Yes.", voice="bass,tenor", max_seconds=0.3)
+        rig.add("word " * count, voice="alto", ddpm_steps=count + 6, max_frames=count)
+    rig.add("Speaker 1: " + "A long script. " * 200 + "\nSpeaker 2: Yes.", voice="bass,tenor", max_frames=2)
     rig.finish()
     assert len(rig.endings) == 9
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
@@ -42,6 +42,17 @@ def test_nothing_compiles_while_serving_and_nothing_compiled_runs_eagerly():
     inside_regions = {"aten::addcmul", "aten::chunk"}
     assert not inside_regions & operators_of_a_frame(rig)
     assert inside_regions <= operators_of_a_frame(Rig(parity.CHECKPOINT, parity.VOICES))
+
+
+def test_the_realtime_model_compiles_nothing_while_serving():
+    rig = Rig(parity.REALTIME_CHECKPOINT, parity.REALTIME_VOICES, no_compile=False)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    assert rig.engine.ready.mode == "compiled"
+    for count in range(1, 9):  # Batches of every size, with and without text, and any number of frames at once.
+        rig.add("word " * 4 * count, voice="wren", ddpm_steps=count + 6, max_frames=3 * count)
+    rig.finish()
+    assert [len(rig.audio[job]) // 6400 for job in range(8)] == list(range(3, 25, 3))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
 
 
 def test_a_region_meets_dynamo_once_for_each_small_layout_and_keeps_no_input():

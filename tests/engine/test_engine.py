@@ -1,5 +1,7 @@
+"""What holds for every family, and the long-form one's own rules."""
+
 import hashlib
-import itertools
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -7,14 +9,18 @@ import pytest
 import torch
 
 from tests import parity
-from tests.engine.rig import Rig, bfloat16_products
+from tests.engine.rig import Rig, bfloat16_products, kv_blocks
 from tests.fixtures.readback.reader import text_of
 from tests.support import READBACK
-from workerpool.engine import reading
-from workerpool.engine.costs import Cost, Costs
-from workerpool.engine.generations import voice_frames
-from workerpool.messages import Failed, Finished, Stats, Voice
-from workerpool.model.prompt import prefix_ids
+from workerpool.engine.scheduling.admission import _swap_out
+from workerpool.engine.sequence import State
+from workerpool.messages import Failed, Prefilled, Stats, Voice
+
+FAMILIES = {
+    "longform": (parity.CHECKPOINT, parity.VOICES, parity.CASES),
+    "realtime": (parity.REALTIME_CHECKPOINT, parity.REALTIME_VOICES, parity.REALTIME_CASES),
+}
+each_family = pytest.mark.parametrize(("model", "voices", "cases"), FAMILIES.values(), ids=FAMILIES)
 
 
 def said(pcm):
@@ -25,76 +31,107 @@ def snr(wanted, got):
     return parity.snr(np.frombuffer(wanted, "<i2"), np.frombuffer(got, "<i2"))
 
 
+def stats(rig):
+    return [event for event in rig.events if isinstance(event, Stats)]
+
+
 @pytest.fixture
 def rig(tones):
     made = Rig(READBACK, tones, batch_per_worker=4)
     yield made
-    assert (made.engine.scheduler.places_used, len(made.engine.free_slots)) == (0, 8)
+    assert (made.engine.cache.available, len(made.engine.slots.free)) == (made.engine.cache.blocks, 8)
 
 
-@pytest.mark.parametrize("model", [READBACK, parity.CHECKPOINT], ids=["readback", "parity"])
-def test_a_slot_poisoned_with_nan_does_not_affect_its_next_owner_or_its_neighbour(model):
-    rig, case = (
-        Rig(model, parity.VOICES, memory_per_worker="100MiB"),
-        parity.options(parity.CASES[0]) | {"max_seconds": 2},
-    )
-    clean = rig.say(**case)
+@each_family
+def test_a_slot_and_blocks_poisoned_with_nan_affect_neither_their_next_owner_nor_a_neighbour(model, voices, cases):
+    rig, case = Rig(model, voices), parity.options(cases[1]) | {"max_frames": 15}
+    clean, engine = rig.say(**case), rig.engine
     neighbour, victim = rig.add(**case), rig.add(**case)
     while not rig.audio[victim]:
         rig.step()
-    run, step = rig.engine.runs[victim], rig.engine.stepper
-    slot, start = run.slot, run.task.start
-    step.inputs[slot] = step.codec_state[slot] = step.kv[:, :, start : start + run.task.places] = torch.nan
-    rig.step()
+    slot, blocks = engine.sequences[victim].slot, engine.sequences[victim].blocks.owned
+    engine.slots.inputs[slot] = engine.slots.codec_state[slot] = engine.cache.kv[:, :, blocks] = torch.nan
+    while victim not in rig.endings:
+        rig.step()
     assert "not a number" in rig.endings[victim].reason
 
     heir = rig.add(**case)
     rig.step()
-    assert (rig.engine.runs[heir].slot, rig.engine.runs[heir].task.start) == (slot, start)
+    assert (engine.sequences[heir].slot, engine.sequences[heir].blocks.owned) == (slot, blocks)
     rig.finish()
-    assert snr(clean, rig.audio[heir]) > 70
-    assert snr(clean, rig.audio[neighbour]) > 70
+    assert min(snr(clean, rig.audio[heir]), snr(clean, rig.audio[neighbour])) > 70
+
+
+@each_family
+def test_a_sequence_that_is_swapped_out_at_every_step_gives_upstreams_audio(model, voices, cases):
+    rig = Rig(model, voices)
+    sequence = rig.engine.sequences[job := rig.add(**parity.options(cases[1]))]
+    while job not in rig.endings:
+        if sequence.blocks and any(sequence.lengths):
+            _swap_out(sequence, rig.engine.cache)
+            rig.engine.cache.kv[:, :, :200] = torch.nan
+        rig.step()
+    assert parity.score(cases[1], rig.audio[job]) > 75
+
+
+@each_family
+def test_blocks_from_a_prefill_worker_give_upstreams_audio_with_no_voice_looked_up(model, voices, cases):
+    prefill, decode, options = Rig(model, voices, "prefill"), Rig(model, voices, "decode"), parity.options(cases[1])
+    assert prefill.say(**options) == b""
+    [handed] = [event.kv for event in prefill.events if isinstance(event, Prefilled)]
+    assert parity.score(cases[1], decode.say(**options, kv=handed)) > 75
+    assert sum(each.cache_hits + each.cache_misses for each in stats(decode)) == 0
 
 
 def test_a_voice_that_makes_nan_fails_alone(rig):
-    samples = np.full(24_000, np.nan, np.float32).tobytes()
-    bad = msgspec.structs.replace(rig.job("Hm."), voices=[Voice("bad", hashlib.sha1(samples).hexdigest(), samples)])
+    data = np.full(25_600, np.nan, np.float32).tobytes()
+    bad = msgspec.structs.replace(rig.job("Hm."), voices=[Voice("bad", hashlib.sha1(data).hexdigest(), data, 8)])
     rig.engine.add(bad)
     assert said(rig.say("Fine.", voice="a")) == "Fine."
     assert isinstance(rig.endings[bad.id], Failed)
 
 
-def test_running_out_of_memory_fails_only_the_request_that_cannot_run_alone(rig, monkeypatch):
+def test_running_out_of_memory_fails_only_the_request_that_cannot_run_alone(rig):
     texts = ["First one.", "Greedy one.", "Third one.", "Fourth one."]
     ids = [rig.add(text, voice="a") for text in texts]
     while not all(rig.audio[job] for job in ids):
         rig.step()
-    step, greedy = rig.engine.stepper, rig.engine.runs[ids[1]].slot
-    codec = step.codec
+    greedy = rig.engine.sequences[ids[1]].slot
 
-    def hungry(slots, *rest):
+    def codec(slots, *rest):
         if greedy in slots:
             torch.empty(2**60, dtype=torch.uint8)
-        return codec(slots, *rest)
+        return rig.family.codec(slots, *rest)
 
-    monkeypatch.setattr(step, "codec", hungry)
+    rig.family.pieces = rig.family.pieces._replace(codec=codec)
     rig.finish()
     assert "out of memory" in rig.endings[ids[1]].reason
     assert [said(rig.audio[ids[index]]) for index in (0, 2, 3)] == [texts[index] for index in (0, 2, 3)]
 
 
-def test_a_cancelled_request_frees_its_place_at_any_stage(rig):
+def test_a_cancelled_request_frees_its_slot_and_blocks_at_any_stage(rig):
     for steps in range(7):
         job = rig.add("Never mind.", voice="abcd"[steps % 4])
         for _ in range(steps):
             rig.step()
         rig.engine.cancel(job)
-        assert not rig.engine.runs
+        assert not rig.engine.sequences
     assert said(rig.say("Still here.", voice="c")) == "Still here."
 
 
+def test_a_prefix_is_finished_by_another_user_when_the_first_is_cancelled(rig, monkeypatch):
+    monkeypatch.setattr("workerpool.engine.scheduling.scheduler.MOST_TOKENS", 4)
+    first, second = rig.add("Never mind.", voice="b"), rig.add("Still here.", voice="b")
+    for _ in range(5):
+        rig.step()
+    assert not rig.engine.sequences[first].blocks.prefix.filled
+    rig.engine.cancel(first)
+    rig.finish()
+    assert said(rig.audio[second]) == "Still here."
+
+
 def test_a_paused_request_takes_no_row_and_goes_on_where_it_was(rig):
-    job = rig.add("Hold that thought.", voice="a", stream=True)
+    job = rig.add("Hold that thought.", voice="a", listener=True)
     while len(rig.audio[job]) < 20_000:
         rig.step()
     rig.engine.pause(job, True)
@@ -106,25 +143,29 @@ def test_a_paused_request_takes_no_row_and_goes_on_where_it_was(rig):
     assert said(rig.audio[job]) == "Hold that thought."
 
 
-@pytest.mark.parametrize(("seconds", "frames"), [(0.134, 1), (0.4, 3), (1, 7), (2.8, 21)])
-def test_max_seconds_is_a_whole_number_of_frames(rig, seconds, frames):
-    assert len(rig.say("Far more words than there is time for.", voice="a", max_seconds=seconds)) == 6400 * frames
-    assert rig.endings[0].ending == "limit"
+@pytest.mark.parametrize("frames", [1, 7])
+def test_a_job_ends_at_max_frames(rig, frames):
+    assert len(rig.say("Far more words than there is time for.", voice="a", max_frames=frames)) == 6400 * frames
+    assert rig.endings[0].ending == "length"
 
 
-def test_a_request_ends_at_the_longest_allowed_with_its_pauses_counted(rig, monkeypatch):
-    monkeypatch.setattr("workerpool.messages.MAX_SECONDS", 2)
-    assert said(pcm := rig.say("Go. [pause 1s] And so on for ever.", voice="a")) == "Go. An"
-    assert (len(pcm) // 2, rig.endings[0].ending) == (24_000 + 7 * 3200, "guard")
+def test_max_frames_reserves_no_memory(rig):
+    peaks = []
+    for limit in ({}, {"max_frames": 300_000}):
+        rig.events.clear()
+        assert said(rig.say("Only a few words.", voice="a", **limit)) == "Only a few words."
+        peaks.append(max(each.kv_used for each in stats(rig)))
+    assert 0 < peaks[0] == peaks[1] < 400
 
 
-def test_a_pause_is_exact_silence_and_what_follows_has_another_seed(rig):
-    pcm = rig.say("Go. [pause 1.5s] Go.", voice="a")
-    first, silence, second = pcm[: 4 * 6400], pcm[4 * 6400 : -4 * 6400], pcm[-4 * 6400 :]
-    assert silence == bytes(72_000)
-    assert first == rig.say("Go.", voice="a")
-    assert (said(second), second != first) == ("Go.", True)
-    assert [(s.start, s.end, s.turn) for s in rig.endings[0].segments] == [(0, 12_800, 0), (48_800, 61_600, 1)]
+def test_users_of_one_voice_share_its_full_blocks(rig):
+    ids = [rig.add(f"Turn {number}.", voice="a") for number in range(2)]
+    rig.step()
+    first, second = (rig.engine.sequences[job] for job in ids)
+    shared = set(first.blocks.tables[0]) & set(second.blocks.tables[0])
+    assert len(shared) == first.prefix_lengths[0] // 16 > 0
+    rig.finish()
+    assert [said(rig.audio[job]) for job in ids] == ["Turn 0.", "Turn 1."]
 
 
 def test_marks_that_do_not_match_the_turns_name_no_turn():
@@ -133,91 +174,99 @@ def test_marks_that_do_not_match_the_turns_name_no_turn():
     assert [(s.end // 3200, s.turn) for s in rig.endings[0].segments] == [(8, None), (20, None), (25, None), (46, None)]
 
 
-def test_reading_in_small_pieces_and_a_cache_hit_change_the_audio_by_rounding_only(monkeypatch):
-    monkeypatch.setattr("workerpool.engine.reading.MOST_TOKENS", 3)
+def test_prefill_in_small_pieces_and_a_cache_hit_change_the_audio_by_rounding_only(monkeypatch):
+    monkeypatch.setattr("workerpool.engine.scheduling.scheduler.MOST_TOKENS", 3)
     rig, case = Rig(parity.CHECKPOINT, parity.VOICES), parity.CASES[5]
     miss, hit = rig.say(**parity.options(case)), rig.say(**parity.options(case))
     assert min(parity.score(case, miss), parity.score(case, hit)) > 75
-    stats = [event for event in rig.events if isinstance(event, Stats)]
-    assert (sum(s.cache_misses for s in stats), sum(s.cache_hits for s in stats)) == (1, 1)
+    assert (sum(s.cache_misses for s in stats(rig)), sum(s.cache_hits for s in stats(rig))) == (1, 1)
 
 
-@pytest.mark.parametrize("seconds", [(1,), (1, 1, 1, 100)])
-def test_reading_a_few_layers_at_a_time_changes_the_audio_by_rounding_only(monkeypatch, seconds):
-    """Also when a piece that is halfway is overtaken by a whole pass."""
-    rig, case = Rig(parity.CHECKPOINT, parity.VOICES), parity.CASES[5]
-    rig.say(**parity.options(case), max_seconds=0.14)
-    read, turns, halfway = reading.read, itertools.cycle(seconds), []
-
-    def in_little_time(step, speeches, *_):
-        served = read(step, speeches, next(turns), Costs(*(Cost(1, 0.05) for _ in range(3))))
-        halfway.append(speeches[0].half_read)
-        return served
-
-    monkeypatch.setattr(reading, "read", in_little_time)
-    assert parity.score(case, rig.say(**parity.options(case))) > 75
-    assert any(halfway)
-
-
-def test_the_prefix_cache_is_bounded_and_keyed_by_content(rig):
+def test_cached_prefixes_are_bounded_and_keyed_by_content(rig, monkeypatch):
     def misses(*voices):
         rig.events.clear()
         for voice in voices:
-            rig.engine.add(msgspec.structs.replace(rig.job("A.", max_seconds=0.2), voices=[voice]))
+            rig.engine.add(msgspec.structs.replace(rig.job("A.", max_frames=1), voices=[voice]))
             rig.finish()
-        return sum(event.cache_misses for event in rig.events if isinstance(event, Stats))
+        return sum(each.cache_misses for each in stats(rig))
 
-    a, b, c = (rig.job("A.", voice=name).voices[0] for name in "abc")
-    rig.engine.prefixes._places = 2 * len(prefix_ids(rig.engine._tokenizer, [voice_frames(a)]))
+    a, b, c = map(rig.library.get, "abc")
+    length = rig.family.sequence(rig.job("A.", voice="a")).prefix_lengths[0]
+    monkeypatch.setattr("workerpool.engine.kv_cache.CACHED_POSITIONS", 2 * (length + 15))
     assert misses(a, msgspec.structs.replace(a, name="renamed"), msgspec.structs.replace(b, name="a"), a) == 2
     assert misses(c, a, b) == 2
 
 
-def test_requests_wait_for_kv_and_one_that_can_never_fit_is_refused(rig):
-    rig.engine.scheduler.common_places = 1000
-    rig.engine._room = type(rig.engine._room)(65_536, 1000)
-    ids = [rig.add(f"Turn {number}.", voice="a") for number in range(4)]
-    huge = rig.add("x" * 600, voice="a", normalize=False)
-    rig.step()
-    assert rig.endings[huge].callers_fault
-    assert len(rig.engine.scheduler.waiting) == 2
-    rig.finish()
-    assert [said(rig.audio[job]) for job in ids] == [f"Turn {number}." for number in range(4)]
-    assert all(isinstance(rig.endings[job], Finished) for job in ids)
+@pytest.fixture
+def cramped(tones):
+    with kv_blocks(40):
+        return Rig(READBACK, tones, batch_per_worker=4)
+
+
+def test_requests_wait_for_blocks_and_one_that_can_never_fit_is_refused(cramped):
+    texts = [f"Turn {number} has rather more words in it than the usual turn." for number in range(5)]
+    ids = [cramped.add(text, voice="a") for text in texts]
+    huge = cramped.add("x" * 600, voice="a", normalize=False)
+    cramped.step()
+    assert cramped.endings[huge].callers_fault
+    assert cramped.engine.sequences[ids[-1]].state is State.WAITING
+    cramped.finish()
+    assert [said(cramped.audio[job]) for job in ids] == texts
+
+
+@pytest.mark.parametrize("reason", ["a listener comes", "it is paused"])
+@pytest.mark.parametrize("disk_is_full", [False, True])
+def test_a_book_that_fills_the_memory_is_swapped_out_when(reason, disk_is_full, cramped, monkeypatch):
+    if disk_is_full:
+        monkeypatch.setattr("tempfile.TemporaryFile", mock.Mock(side_effect=OSError("No space left on device")))
+    text = "A chapter that goes on and on and on. " * 2 + "The end."
+    book = cramped.add(text, voice="a")
+    while len(cramped.audio[book]) < 60 * 6400:
+        cramped.step()
+    cramped.engine.pause(book, reason == "it is paused")
+    before, other = cramped.audio[book], cramped.add(text, voice="b", listener=reason == "a listener comes")
+    while other not in cramped.endings:
+        cramped.step()
+    assert (cramped.audio[book], cramped.engine.sequences[book].blocks) == (before, None)
+    cramped.engine.pause(book, False)
+    cramped.finish()
+    assert said(cramped.audio[book]) == said(cramped.audio[other]) == text
 
 
 @pytest.mark.compiler
 def test_workers_of_one_host_map_the_same_converted_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr("workerpool.engine.budget.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("workerpool.model.placement.cache_folder", lambda: tmp_path)
     case, stamps = parity.CASES[1], []
-    for _ in range(2):
-        rig = Rig(parity.CHECKPOINT, parity.VOICES, sharers=2)
-        stamps.append({path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.float32")})
-        assert parity.score(case, rig.say(**parity.options(case))) >= 60
-    assert stamps[0] == stamps[1] != {}
-    assert rig.engine.stepper.model.language.outputs[0].mlp.up.packed.untyped_storage().resizable() is False
+    for quantize in "none", "int8", "none":  # The second's files must not be taken for the others'.
+        rig = Rig(parity.CHECKPOINT, parity.VOICES, sharers=2, quantize=quantize)
+        stamps.append({path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.float32-*")})
+        assert quantize == "int8" or parity.score(case, rig.say(**parity.options(case))) >= 60
+    assert stamps[0] == stamps[2]
+    assert any(path.name.startswith("language_model.layers.0.mlp.gate_proj.") for path in stamps[0])
+    assert rig.family.model.language.outputs[0].mlp.up.packed.untyped_storage().resizable() is False
 
 
-def test_lower_precisions_stay_near_float32_one_step_from_the_same_inputs(tmp_path, monkeypatch):
-    monkeypatch.setattr("workerpool.engine.budget.cache_folder", lambda: tmp_path / "cache")
+@each_family
+def test_lower_precisions_stay_near_float32_one_step_from_the_same_inputs(model, voices, cases, tmp_path, monkeypatch):
+    monkeypatch.setattr("workerpool.model.placement.cache_folder", lambda: tmp_path / "cache")
 
     def first_frames(**settings):
-        rig = Rig(model, parity.VOICES, **settings)
-        return [rig.say(**parity.options(case), max_seconds=0.14) for case in parity.CASES]
+        rig = Rig(narrow_model, voices, **settings)
+        return [rig.say(**parity.options(case), max_frames=1) for case in cases]
 
-    model = parity.rewritten(tmp_path, parity.in_bfloat16)
+    narrow_model = parity.rewritten(tmp_path, parity.in_bfloat16, model)
     exact, int8 = first_frames(dtype="float32"), first_frames(quantize="int8")
     with bfloat16_products():
         narrow = first_frames()
     for frames in (narrow, int8):
         assert 25 < min(map(snr, exact, frames)) < 70
-    # Workers that share a host use the panel kernel even beside AMX.
+    # Workers that share a host use our kernels even beside AMX.
     assert min(map(snr, exact, first_frames(sharers=2))) > min(map(snr, exact, narrow)) + 10
 
 
 def test_a_bfloat16_checkpoint_embeds_the_rounded_timestep(tmp_path):
     rounded, exact = (
-        Rig(model, parity.VOICES, dtype="float32").engine.stepper.model.head.time_embeddings
+        Rig(model, parity.VOICES, dtype="float32").family.model.head.time_embeddings
         for model in (parity.rewritten(tmp_path, parity.in_bfloat16), parity.CHECKPOINT)
     )
     torch.testing.assert_close(rounded[899], exact[900])

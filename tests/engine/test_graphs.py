@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests import parity
 from tests.engine.rig import Rig
-from workerpool.engine import graphs
-from workerpool.engine.load import Trial
+from workerpool.engine.runtime import graphs
+from workerpool.engine.runtime.trial import Trial
 
 HOST_SYNCS = ("_local_scalar_dense", "item", "nonzero", "masked_select", "lift_fresh", "equal", "unique")
 
@@ -50,14 +50,19 @@ def capture_on_tape(call):
     return replay
 
 
-def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, seqused_k, enable_gqa):
+def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, seqused_k, block_table, enable_gqa):
     """What the CUDA kernel computes for one query a row, up to 320 positions."""
-    steps = torch.arange(320)
-    places = cu_seq_k[:-1, None] + torch.minimum(steps, seqused_k[:, None] - 1)
-    keys, values = (part[places].transpose(1, 2) for part in (key, value))
+    steps, size = torch.arange(320), key.shape[1]
+    positions = torch.minimum(steps, seqused_k[:, None] - 1)
+    blocks = block_table.gather(1, positions // size).long()
+    keys, values = (part[blocks, positions % size].transpose(1, 2) for part in (key, value))
     mask = (steps < seqused_k[:, None])[:, None, None]
     attend = torch.nn.functional.scaled_dot_product_attention
     return attend(query[:, :, None], keys, values, mask, enable_gqa=enable_gqa)[:, :, 0]
+
+
+def capture(rig, how):
+    return graphs.capture_frame(rig.family, Trial(rig.family, rig.settings.batch_per_worker, 2), True, how)
 
 
 def scores_in_a_batch(rig, cases):
@@ -67,28 +72,31 @@ def scores_in_a_batch(rig, cases):
 
 
 def test_buckets_end_at_the_batch():
-    assert [graphs.buckets(batch) for batch in (1, 5, 32)] == [[1], [1, 2, 3, 4, 5], [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]]
+    assert [graphs.buckets(batch) for batch in (1, 5, 32)] == [
+        (1,),
+        (1, 2, 3, 4, 5),
+        (1, 2, 3, 4, 6, 8, 12, 16, 24, 32),
+    ]
 
 
 def test_replayed_pieces_with_padding_rows_give_upstreams_audio(monkeypatch):
     monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
     monkeypatch.setattr(graphs, "buckets", lambda _: [2, 6])
     rig = Rig(parity.CHECKPOINT, parity.VOICES, batch_per_worker=6)
-    step = rig.engine.stepper
-    assert graphs.capture_step(step, 6, Trial(step, rig.settings).rows, capture_on_tape)
+    assert capture(rig, capture_on_tape)
+    assert isinstance(rig.family.pieces.language, graphs.Graphed)
     assert min(scores_in_a_batch(rig, parity.CASES[1:])) >= 60
 
 
 def test_a_wrong_fused_kernel_is_caught_at_start_up(monkeypatch, caplog):
-    def misplaced(query, key, value, rows, offsets, *rest, **options):
-        return varlen_attn(query, key, value, rows, offsets * 0, *rest, **options)
+    def misplaced(*arguments, block_table, **options):
+        return varlen_attn(*arguments, block_table=block_table.roll(2, 0), **options)
 
     monkeypatch.setattr(graphs, "buckets", lambda batch: [batch])
     monkeypatch.setattr(varlen, "varlen_attn", misplaced)
     rig = Rig(parity.CHECKPOINT, parity.VOICES, batch_per_worker=2)
-    step = rig.engine.stepper
-    assert graphs.capture_step(step, 2, Trial(step, rig.settings).rows, capture_on_tape)
-    assert step.captured.language is None
+    assert capture(rig, capture_on_tape)
+    assert rig.family.pieces.language == rig.family.language
     assert "The language graph differs" in caplog.text
     assert min(scores_in_a_batch(rig, parity.CASES[1:2])) >= 60
 
@@ -99,9 +107,8 @@ def test_graphs_that_ignore_new_inputs_are_dropped(caplog):
         return lambda: outputs
 
     rig = Rig(parity.CHECKPOINT, parity.VOICES, batch_per_worker=2)
-    step = rig.engine.stepper
-    assert not graphs.capture_step(step, 2, Trial(step, rig.settings).rows, stale)
-    assert step.captured is None
+    assert not capture(rig, stale)
+    assert rig.family.pieces.buckets == ()
     assert "The solver graph differs" in caplog.text
 
 
@@ -124,5 +131,5 @@ class TestOnCuda:
         rigs = [Rig(parity.CHECKPOINT, parity.VOICES, no_compile=eager, **settings) for eager in (True, False)]
         assert rigs[1].engine.ready.mode == "cuda_graph"
         for case in parity.CASES:
-            frames = (rig.say(**parity.options(case), max_seconds=0.14) for rig in rigs)
+            frames = (rig.say(**parity.options(case), max_frames=1) for rig in rigs)
             assert parity.snr(*(memoryview(frame).cast("h") for frame in frames)) > 20

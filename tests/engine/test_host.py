@@ -1,4 +1,4 @@
-from workerpool.engine import host
+from workerpool.engine.runtime import host
 
 
 def test_the_tightest_limits_of_the_groups_above_a_worker_hold(tmp_path, monkeypatch):

@@ -13,10 +13,10 @@ import pytest
 import soundfile
 
 from tests.support import Daemon
-from workerpool.engine.piper import PiperEngine
-from workerpool.engine.piper_voices import load_readers
+from workerpool.engine.piper.engine import PiperEngine
+from workerpool.engine.piper.voices import load_readers
 from workerpool.errors import SetupError
-from workerpool.messages import Audio, Failed, Finished, Job, Passage, Segment, Turn, Voice
+from workerpool.messages import Audio, Failed, Finished, Job, Segment, Turn, Voice
 from workerpool.units import SAMPLE_RATE
 
 needs_piper = pytest.mark.skipif(not importlib.util.find_spec("piper"), reason="needs the piper extra")
@@ -37,9 +37,12 @@ def engine(readers):
     return PiperEngine(readers)
 
 
-def job(id, *passages, voices=("hazel",), max_samples=None):
-    passages = [Passage([Turn(0, part)]) if isinstance(part, str) else part for part in passages]
-    return Job(id, passages, [Voice(name, name, b"", bundled=True) for name in voices], 0, 1, 1, max_samples, True)
+def job(id, *turns, voices=("hazel",), max_frames=1000):
+    turns = [Turn(0, turn) if isinstance(turn, str) else turn for turn in turns]
+    voices = [Voice(name, name, b"", 0, bundled=True) for name in voices]
+    return Job(
+        id=id, turns=turns, voices=voices, seed=0, cfg_scale=1, steps=1, max_frames=max_frames, required_frames=1
+    )
 
 
 def drain(engine):
@@ -69,7 +72,7 @@ def test_without_noise_a_reading_repeats(readers):
 
 def test_each_turn_has_its_segment_and_its_voice(engine):
     text = "Many more lemons were in the yellow room."
-    samples, ending = speak(engine, job(1, Passage([Turn(1, text), Turn(0, text)]), voices=("hazel", "rowan")))
+    samples, ending = speak(engine, job(1, Turn(1, text), Turn(0, text), voices=("hazel", "rowan")))
     first, second = ending.segments
     assert (ending.ending, first, second) == ("stop", Segment(0, first.end, 0), Segment(first.end, len(samples), 1))
     assert pitch(samples[: first.end]) < 150 < pitch(samples[first.end :])
@@ -81,17 +84,9 @@ def test_a_shifted_voice_is_lower_and_no_slower(readers):
     assert 0.8 < len(oak) / len(ivy) < 1.25
 
 
-def test_pauses_are_exact_silence_outside_the_segments(engine):
-    samples, ending = speak(engine, job(1, Passage([], 0.5), Passage([Turn(0, "One.")], 7), "Two."))
-    one, two = ending.segments
-    assert (one.start, two.start - one.end, two.end) == (SAMPLE_RATE // 2, 7 * SAMPLE_RATE, len(samples))
-    assert not samples[: one.start].any()
-    assert not samples[one.end : two.start].any()
-
-
 def test_a_limit_cuts_exactly_and_claims_no_text(engine):
-    samples, ending = speak(engine, job(1, "This takes well over a second to say.", max_samples=9600))
-    assert (len(samples), ending) == (9600, Finished(1, "limit", [Segment(0, 9600, None)]))
+    samples, ending = speak(engine, job(1, "This takes well over a second to say.", max_frames=3))
+    assert (len(samples), ending) == (9600, Finished(1, "length", [Segment(0, 9600, None)]))
 
 
 def test_jobs_take_turns_by_the_sentence(engine):
@@ -124,8 +119,8 @@ def test_text_is_never_a_command(readers, text):
     assert sum(map(len, readers["hazel"].read(text))) > 1.2 * SAMPLE_RATE
 
 
-def test_a_run_on_is_cut_into_breaths(readers):
-    seconds = [len(breath) / SAMPLE_RATE for breath in readers["hazel"].read("777 " * 12)]
+def test_a_run_on_is_cut_into_clauses(readers):
+    seconds = [len(clause) / SAMPLE_RATE for clause in readers["hazel"].read("777 " * 12)]
     assert len(seconds) > 1
     assert sum(seconds) > 15
 
@@ -137,6 +132,9 @@ def test_the_daemon_speaks_bundled_voices_only_and_without_torch(tones):
         samples, rate = soundfile.read(io.BytesIO(reply.body))
         assert (rate, reply.headers["X-Finish-Reason"]) == (24_000, "stop")
         assert 0.4 < len(samples) / rate < 3
+        [take] = daemon.tts("[pause 0.5s] One. [pause 7s] Two.", response="json").json["takes"]
+        one, two = take["segments"]
+        assert (one["start"], two["start"] - one["end"], two["end"]) == pytest.approx((0.5, 7, take["duration"]))
         refusal = daemon.tts("Hello there.", voice="a")
         assert (refusal.status, "bundled voice" in refusal.json["error"]["message"]) == (400, True)
         if sys.platform == "linux":

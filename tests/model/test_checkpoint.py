@@ -1,29 +1,38 @@
+import dataclasses
 import json
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests import parity
+from tests.engine.rig import Rig
 from tests.support import FIXTURES
 from workerpool.errors import SetupError
-from workerpool.model.config import Config
-from workerpool.model.random import FULL_SIZE, RandomCheckpoint
+from workerpool.model.formats import TorchFormat
+from workerpool.model.longform import LongForm
+from workerpool.model.placement import Placement
+from workerpool.model.random import FULL_SIZE, FULL_SIZE_REALTIME, RandomCheckpoint
+from workerpool.model.realtime import Realtime
 from workerpool.model.source import open_model
 from workerpool.model.tokenizer import Control
-from workerpool.model.vibevoice import VibeVoice
-from workerpool.model.weights import Placement, Weights
+from workerpool.model.weights import Weights
 
-MANIFESTS = FIXTURES / "parity" / "manifests"
+MANIFESTS = {
+    FIXTURES / "parity" / "manifests" / "1.5b-original": FULL_SIZE,
+    FIXTURES / "parity" / "manifests" / "1.5b-hf": FULL_SIZE,
+    FIXTURES / "realtime" / "manifests" / "0.5b": FULL_SIZE_REALTIME,
+}
 NORM = "model.language_model.norm.weight"
 
 
 def load(folder, device="cpu"):
     checkpoint, tokenizer = open_model(str(folder))
-    return checkpoint, VibeVoice(
-        Weights(checkpoint, Placement(torch.device(device), torch.float32)), tokenizer.control_ids
-    )
+    format = TorchFormat(torch.float32, torch.float32)
+    weights = Weights(checkpoint, Placement(torch.device(device), torch.float32, format, format))
+    return checkpoint, Realtime(weights) if checkpoint.config.is_realtime else LongForm(weights, tokenizer.control_ids)
 
 
 def write_hollow(path, shapes):
@@ -38,12 +47,12 @@ def write_hollow(path, shapes):
         file.truncate(8 + len(text) + end)
 
 
-@pytest.mark.parametrize("layout", ["original", "hf"])
-def test_the_loader_consumes_exactly_the_full_size_manifest(layout, tmp_path, monkeypatch):
-    rows = [line.split("\t") for line in (MANIFESTS / f"1.5b-{layout}.tsv").read_text().splitlines()]
+@pytest.mark.parametrize("manifest", MANIFESTS, ids=lambda path: path.name)
+def test_the_loader_consumes_exactly_the_full_size_manifest(manifest, tmp_path, monkeypatch):
+    rows = [line.split("\t") for line in Path(f"{manifest}.tsv").read_text().splitlines()]
     shapes = {row[0]: [] if row[1] == "scalar" else list(map(int, row[1].split("x"))) for row in rows}
     write_hollow(tmp_path / "model.safetensors", shapes)
-    shutil.copy(MANIFESTS / f"1.5b-{layout}-config.json", tmp_path / "config.json")
+    shutil.copy(f"{manifest}-config.json", tmp_path / "config.json")
     shutil.copy(parity.CHECKPOINT / "tokenizer.json", tmp_path)
     take = Weights.take
     monkeypatch.setattr(Weights, "take", lambda *args: take(*args).to("meta"))  # Checks each, and reads none.
@@ -51,11 +60,8 @@ def test_the_loader_consumes_exactly_the_full_size_manifest(layout, tmp_path, mo
     checkpoint, _ = load(tmp_path, "meta")
 
     assert checkpoint.unused() == []
-    assert checkpoint.parameters == RandomCheckpoint.parameters
-
-
-def test_the_random_model_has_the_released_shapes():
-    assert Config.parse(json.loads((MANIFESTS / "1.5b-original-config.json").read_text())) == FULL_SIZE
+    assert checkpoint.parameters == RandomCheckpoint(MANIFESTS[manifest]).parameters
+    assert dataclasses.replace(checkpoint.config, transformers_layout=False) == MANIFESTS[manifest]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +80,7 @@ def test_a_wrong_checkpoint_is_refused_by_name(change, message, tmp_path):
 
 
 def test_a_left_over_tensor_is_reported(tmp_path, caplog):
-    load(parity.rewritten(tmp_path, lambda c, t: (c, t | {"model.lora.weight": torch.ones(2)})))
+    Rig(parity.rewritten(tmp_path, lambda c, t: (c, t | {"model.lora.weight": torch.ones(2)})), parity.VOICES)
     assert "model.lora.weight" in caplog.text
 
 

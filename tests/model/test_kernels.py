@@ -10,14 +10,24 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from workerpool.model import attention, kernels, panels
+from workerpool.model.formats import Linear, OneDnnFormat, PanelFormat, TorchFormat
 from workerpool.model.layers import FeedForward
-from workerpool.model.linear import Linear, OneDnnLinear, PanelLinear, cpu_has_bfloat16, int8_scale, to_integers
+from workerpool.model.placement import cpu_has_bfloat16
 
 pytestmark = pytest.mark.compiler
 
 
 def draw(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def in_panels(weight, scale, bias):
+    return Linear(PanelFormat(weight.dtype), panels.pack(weight), scale, bias)
+
+
+def converted(format, weight, bias=None):
+    scale = format.scale(weight)
+    return Linear(format, format.pack(weight, scale), scale, torch.zeros(len(weight)) if bias is None else bias)
 
 
 def error(got, wanted):
@@ -48,15 +58,14 @@ def test_the_panel_kernel_is_right_for_any_shape_and_type(build, rows, outputs, 
     x, weight = draw(rows, inputs), (20 * draw(outputs, inputs, 1)[..., 0]).to(dtype)
     scale, bias = draw(outputs), draw(outputs, 2)[:, 0]
     with kernel(build):
-        got = PanelLinear(panels.pack(weight), scale, bias)(x)
+        got = in_panels(weight, scale, bias)(x)
     wanted = x.double() @ weight.double().T * scale + bias
     greatest = x.norm(dim=1, keepdim=True) * weight.float().norm(dim=1) * scale.abs() + bias.abs()
     assert ((got - wanted).abs() / greatest).max() < (1e-6 if dtype.is_floating_point else 5e-5)
 
 
 def in_fixed_point(weight):
-    scale = panels.int16_scale(weight)
-    return PanelLinear(panels.pack(to_integers(weight, scale, torch.int16)), scale, torch.zeros(len(weight)))
+    return converted(PanelFormat(torch.int16), weight)
 
 
 @every_build
@@ -86,6 +95,22 @@ def test_fixed_point_is_closer_than_bfloat16_beside_outlying_activations(outlier
     assert error(in_fixed_point(weight)(x), wanted) < error(x.bfloat16().float() @ weight.float().T, wanted) / 4
 
 
+def paged(branches):
+    """One layer's KV with these [2, positions, kv_heads, size] in shuffled blocks and NaN around them, and their spans."""
+    count = sum(branch.shape[1] // 16 + 1 for branch in branches)
+    kv, spans = torch.full((2, count, 16, *branches[0].shape[2:]), torch.nan), []
+    blocks = torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
+    for branch in branches:
+        spans.append(attention.Span([blocks.pop() for _ in branch.split(16, 1)], branch.shape[1] - 1))
+        for block, piece in zip(spans[-1].table, branch.split(16, 1), strict=True):
+            kv[:, block, : piece.shape[1]] = piece
+    return kv, spans
+
+
+def decode_attention(queries, kv, spans):
+    return attention.for_decode(*attention.upload(spans, kv[None]), kv[None]).attend(queries, kv)
+
+
 def layer(outputs, inputs, dtype):
     """The kernel's form of it, and the same in float64."""
     weight, scale, bias = (
@@ -93,7 +118,7 @@ def layer(outputs, inputs, dtype):
         torch.full([outputs], 0.1 / inputs**0.5),
         draw(outputs),
     )
-    return PanelLinear(panels.pack(weight), scale, bias), lambda x: x.double() @ weight.double().T * scale + bias
+    return in_panels(weight, scale, bias), lambda x: x.double() @ weight.double().T * scale + bias
 
 
 @pytest.mark.parametrize("dtype", panels.WEIGHT_TYPES)
@@ -137,8 +162,8 @@ def test_activations_are_as_close_as_float32_over_their_whole_range(build, gated
     x = torch.cat([torch.linspace(-20, 20, 20_001), torch.logspace(-20, 20, 81), -torch.logspace(-20, 20, 81)])
     x = torch.cat([x, torch.tensor([torch.nan])])[:, None]
     with kernel(build):
-        up = PanelLinear(panels.pack(torch.tensor([[1.0], [0.0]])), None, torch.tensor([0.0, 1.0]))
-        got = FeedForward(up, PanelLinear(panels.pack(torch.ones(1, 1)), None, torch.zeros(1)), gated=gated)(x)
+        up = in_panels(torch.tensor([[1.0], [0.0]]), None, torch.tensor([0.0, 1.0]))
+        got = FeedForward(up, in_panels(torch.ones(1, 1), None, torch.zeros(1)), gated=gated)(x)
     wanted = (functional.silu if gated else functional.gelu)(x.double())
     torch.testing.assert_close(got.double(), wanted, rtol=5e-7, atol=1e-6, equal_nan=True)
 
@@ -152,15 +177,18 @@ def test_activations_are_as_close_as_float32_over_their_whole_range(build, gated
     st.sampled_from([2, 8, 24, 64, 72, 128]),
     st.sampled_from([1, 30]),
 )
-def test_attention_is_right_and_reads_only_its_own_stretch(build, lengths, kv_heads, group, size, loudness):
+def test_attention_is_right_and_reads_only_its_own_positions(build, lengths, kv_heads, group, size, loudness):
     queries = loudness * draw(len(lengths), kv_heads * group, size)
-    kv, spans = torch.full((2, 71 * len(lengths), kv_heads, size), torch.nan), []
-    for row, length in enumerate(lengths):
-        spans.append(attention.Span(71 * row + 1, length - 1))
-        kv.narrow(1, spans[-1].start, length).copy_(draw(2, length, kv_heads, size))
+    branches = [draw(2, length, kv_heads, size) for length in lengths]
+    kv, spans = paged(branches)
     with kernel(build, threads=2):
-        got = attention.stepwise(spans, kv)(queries, kv)
-    assert error(got, attention.sliced(spans)(queries.double(), kv.double())) < 1e-5
+        got = decode_attention(queries, kv, spans)
+    by_sdpa = attention.for_prefill(spans, kv[None]).attend(queries, kv)
+    for row, branch in enumerate(branches):
+        keys, values = branch.double().repeat_interleave(group, 2)
+        weights = (torch.einsum("hd,phd->hp", queries[row].double(), keys) / size**0.5).softmax(1)
+        wanted = torch.einsum("hp,phd->hd", weights, values)
+        assert max(error(got[row], wanted), error(by_sdpa[row], wanted)) < 2e-5
 
 
 @every_build
@@ -168,22 +196,23 @@ def test_attention_gives_no_weight_so_small_as_to_be_slow(build):
     """Each position's value is its own axis, so the output is the weights."""
     kv = torch.stack([-torch.arange(128.0).diag(), torch.eye(128)])[:, :, None]
     with kernel(build):
-        weights = attention.stepwise([attention.Span(0, 127)], kv)(torch.full((1, 1, 128), 128**0.5), kv)
+        weights = decode_attention(torch.full((1, 1, 128), 128**0.5), *paged([kv]))
     torch.testing.assert_close(weights.flatten(), torch.softmax(-torch.arange(128.0), 0))
     assert weights[weights > 0].min() > 1e-19
 
 
 def test_attention_passes_on_a_nan_to_its_own_row_alone():
-    kv, spans = draw(2, 60, 1, 16), [attention.Span(start, 19) for start in (0, 20, 40)]
+    kv = draw(2, 60, 1, 16)
     kv[0, 5, 0, 0] = kv[1, 25, 0, 0] = torch.nan
-    assert attention.stepwise(spans, kv)(draw(3, 2, 16), kv).isnan().flatten(1).any(1).tolist() == [True, True, False]
+    got = decode_attention(draw(3, 2, 16), *paged(kv.split(20, 1)))
+    assert got.isnan().flatten(1).any(1).tolist() == [True, True, False]
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_the_prepacked_product_is_right_eager_and_compiled():
     dtype = torch.bfloat16 if cpu_has_bfloat16() else torch.float32
     weight, bias, x = draw(48, 32).to(dtype), draw(48), draw(3, 5, 32)
-    linear = OneDnnLinear(weight, bias)
+    linear = converted(OneDnnFormat(dtype), weight, bias)
     for form in (linear, torch.compile(linear, fullgraph=True, dynamic=True)):
         assert error(form(x), x @ weight.float().T + bias) < 1e-2
 
@@ -192,7 +221,5 @@ def test_int8_keeps_the_other_channels_beside_outliers_that_have_no_weight():
     """The worst case for fixed point, whose step grows with the outliers. It holds to 1,000 times the rest."""
     weight, x = draw(64, 512), draw(8, 512)
     weight[:, :3], x[:, :3] = 0, 1000
-    scale = int8_scale(weight)
-    narrow, bias = to_integers(weight, scale, torch.int8), torch.zeros(64)
-    for linear in (PanelLinear(panels.pack(narrow), scale, bias), Linear(narrow, scale, bias, torch.bfloat16)):
-        assert error(linear(x), x @ weight.T) < 0.015
+    for format in PanelFormat(torch.int8), TorchFormat(torch.int8, torch.bfloat16):
+        assert error(converted(format, weight)(x), x @ weight.T) < 0.015

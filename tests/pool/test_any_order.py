@@ -21,8 +21,8 @@ from tests.engine.rig import Rig
 from tests.fixtures.readback.reader import Run, read
 from tests.support import READBACK, TONES
 from workerpool import Cancelled, EngineError, QueueFull, TTSError, Unavailable
-from workerpool.engine import reading, vibevoice
-from workerpool.engine.costs import Cost, Costs
+from workerpool.engine import engine as engine_module
+from workerpool.engine.scheduling.costs import Cost
 from workerpool.messages import Accepted, Cancel, Died, Job, Pause
 from workerpool.options import Options
 from workerpool.pool import Pool, State, dispatcher
@@ -34,22 +34,22 @@ picks = st.integers(0, 11)
 
 
 @cache
-def engine_for(voices, role, place):
+def engine_for(voices, role, rank):
     engine = Rig(READBACK, voices, role, batch_per_worker=BATCH).engine
-    engine.scheduler.costs = Costs(speaking=Cost(4e-3, 5e-4), reading=Cost(1e-3, 1e-5), encoding=Cost(2e-3, 5e-4))
+    engine.scheduler.prefill, engine.scheduler.decode = Cost(1e-3, 1e-5), Cost(4e-3, 5e-4)
     return engine
 
 
 def assert_holds_nothing(engine):
-    assert (engine.runs, engine.scheduler.waiting, engine.scheduler.places_used) == ({}, [], 0)
-    assert sorted(engine.free_slots) == list(range(2 * BATCH))
+    assert (engine.sequences, engine.cache.available) == ({}, engine.cache.blocks)
+    assert sorted(engine.slots.free) == list(range(2 * BATCH))
 
 
 class HandLink:
     """One life of a worker. Commands and events wait in their pipes until the test moves them."""
 
     def __init__(self, engine, on_events, on_exit):
-        for job_id in list(engine.runs):  # A new process would start empty.
+        for job_id in list(engine.sequences):  # A new process would start empty.
             engine.cancel(job_id)
         self.engine, self.on_events, self.on_exit = engine, on_events, on_exit
         self.commands, self.events = [], [[engine.ready]]
@@ -94,7 +94,7 @@ class AnyOrder(RuleBasedStateMachine):
         self.advance(1)
 
     def launch(self, start, on_events, on_exit):
-        self.links.append(HandLink(engine_for(self.voices, start.role, start.place), on_events, on_exit))
+        self.links.append(HandLink(engine_for(self.voices, start.role, start.rank), on_events, on_exit))
         return self.links[-1]
 
     @property
@@ -179,12 +179,12 @@ class AnyOrder(RuleBasedStateMachine):
 
     @invariant()
     def each_request_is_in_one_place(self):
-        places = collections.Counter(self.pool._dispatcher.requests) + self.endings
+        places = collections.Counter(list(self.pool._dispatcher.requests)) + self.endings
         assert places == collections.Counter(list(self.pcm))
         assert all(request.ended.is_set() == (request in self.endings) for request in self.pcm)
         for worker in self.pool._workers:
-            assert sum(not request.job.live for request in worker.requests.values()) <= BATCH
-            assert len(worker.requests) <= (2 * BATCH if worker.state == "ready" else 0)
+            assert sum(not request.is_stream for request, _ in worker.jobs.values()) <= BATCH
+            assert len(worker.jobs) <= (2 * BATCH if worker.state == "ready" else 0)
 
     def teardown(self):
         """Left in peace, the pool finishes all that it accepted, and then holds nothing."""
@@ -207,12 +207,11 @@ class AnyOrder(RuleBasedStateMachine):
             self.check_ending(request, pcm)
 
     def check_ending(self, request, pcm):
-        asked = request.order.options
+        asked = request.prepared.options
         assert (request.state is State.CANCELLED) >= (request in self.cancelled)
         if request.state is State.DONE:
-            if not request.job.live:
-                request._spool.seek(0)
-                pcm = request._spool.read()
+            if not request.is_stream:
+                pcm = b"".join(request._audio.read())
             assert read(np.frombuffer(pcm, "<i2") / 32768) == [Run(asked.text, TONES[asked.voice])]
             self.seen.add("done after a crash" if request.crashes else "done")
         else:
@@ -227,7 +226,7 @@ class AnyOrder(RuleBasedStateMachine):
 def test_each_request_ends_once_and_nothing_is_held_when_idle(tones, monkeypatch, flags):
     clock, seen = SimpleNamespace(now=1.0), set()
     # Nothing may depend on real time, or the outcomes that are seen would differ from run to run.
-    for module in pool_module, vibevoice, reading:
+    for module in pool_module, engine_module:
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(Cost, "observe", lambda *_: None)
     monkeypatch.setattr(pool_module, "EXIT_SECONDS", 0)

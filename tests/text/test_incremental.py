@@ -18,11 +18,11 @@ def spare(taken):
     return next(name for name in "wxyz" if name not in taken)
 
 
-def add(heard, passages, voices, joined):
+def add(heard, passages, voices, continues=False):
     """`heard` is the opening pause, then [voice, text, pause] for each turn."""
     for number, passage in enumerate(passages):
         for index, turn in enumerate(passage.turns):
-            if joined(number, index):
+            if continues and number == index == 0:
                 assert heard[-1][::2] == [voices[turn.speaker], 0]
                 heard[-1][1] += " " + turn.text
             else:
@@ -33,11 +33,11 @@ def add(heard, passages, voices, joined):
 def whole(text, voice, normalize=True):
     heard = [[None, "", 0]]
     try:
-        parsed = parse_script(text, voice, normalize=normalize)
+        parsed = parse_script(text, voice, normalize=normalize, split_turns=False)
     except InvalidRequest as error:
         return heard if "nothing to say" in error.message else error.message
     voices = [speaker.voice for speaker in parsed.speakers]
-    add(heard, parsed.passages, voices, lambda number, index: index in parsed.passages[number].continued)
+    add(heard, parsed.passages, voices)
     return heard
 
 
@@ -46,7 +46,7 @@ def streamed(pieces, voice, normalize=True, final=True):
     try:
         for more in [*map(stream.feed, pieces), stream.feed("", final=final)]:
             voices = list(map(dialogue.voice_of, more.speakers))
-            add(heard, more.passages, voices, lambda number, index, more=more: more.continues and not number)
+            add(heard, more.passages, voices, more.continues)
     except InvalidRequest as error:
         return error.message
     return heard
@@ -96,6 +96,8 @@ def test_any_pieces_of_any_text_give_what_the_whole_text_gives(normalize):
         "Then Dr. Lee paid *3.50*, and [left](https://x.example).\n" * 60,
         *(f"So {mark}a {'b ' * count}c{mark} d" for mark in ("*", "_", "~~") for count in range(496, 500)),
         f"See [{'a long caption, ' * 300}too](https://x.example) now. [pause 1s] Go.",
+        "on and on—" * 120,
+        f"At https://x.example/{'a' * 600} now",
         f"| {'cell | ' * 500}\nAfter.",
     ],
     ids=lambda text: f"{text[:5]} {len(text)}",

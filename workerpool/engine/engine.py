@@ -37,8 +37,8 @@ class VibeVoiceEngine:
 
     def add(self, job: Job) -> None:
         sequence, now = self.family.sequence(msgspec.structs.replace(job, kv=None)), time.monotonic()
-        self.sequences[job.id], sequence.slot, sequence.served_at = sequence, self.slots.free.pop(), now
-        self.slots.inputs[sequence.slot] = self.family.first_input(sequence)
+        self.sequences[job.id], sequence.served_at = sequence, now
+        sequence.slot = self.slots.take(self.family.first_input(sequence))
         self._not_admitted.add(sequence)
         self._not_prefilled.add(sequence)
         if job.buffered_seconds:

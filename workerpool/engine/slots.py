@@ -17,6 +17,11 @@ class Slots:
         parts = zip(self.codec_state.split(sizes, 1), history_shapes, strict=True)
         self._histories = [part.unflatten(1, shape) for part, shape in parts]
 
+    def take(self, first_input: Tensor) -> int:
+        """The front sends no more jobs than there are slots."""
+        self.inputs[self.free[-1]] = first_input
+        return self.free.pop()
+
     def release(self, slot: int) -> None:
         """Zeroed, so that not even a NaN reaches its next owner."""
         self.inputs[slot] = self.codec_state[slot] = 0

@@ -1,7 +1,6 @@
 """Cuts a script into passages that each fit one job. The front has no tokenizer, so it counts a token for each byte."""
 
 import bisect
-import itertools
 import unicodedata
 from collections.abc import Iterator, Sequence
 
@@ -29,7 +28,7 @@ def cut_into_jobs(
         elif model.speakers > 1:
             jobs = list(_pack(passage.turns, voices, model))
         else:
-            turns = _labelled_turns(passage)
+            turns = passage.turns
             if cut_turns:
                 turns = [piece for turn in turns for piece in _cut(turn, voices[turn.speaker], model)]
             jobs = [[turn] for turn in turns]
@@ -67,16 +66,6 @@ def _pack(turns: list[Turn], voices: Sequence[Voice], model: Capabilities) -> It
         job.append(turn)
         used += needed
     yield job
-
-
-def _labelled_turns(passage: Passage) -> list[Turn]:
-    """Join the pieces that the parser cut from each long turn."""
-    turns = passage.turns
-    starts = [index for index in range(len(turns)) if index not in passage.continued]
-    return [
-        Turn(turns[start].speaker, " ".join(turn.text for turn in turns[start:end]))
-        for start, end in itertools.pairwise([*starts, len(turns)])
-    ]
 
 
 def _cut(turn: Turn, voice: Voice, model: Capabilities) -> Iterator[Turn]:

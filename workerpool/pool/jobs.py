@@ -136,13 +136,11 @@ class Jobs:
     def cut_more(self, passages: list[Passage], voices: list[Voice], *, continues: bool) -> list[Passage]:
         """The last passage and those that follow it, once this text is added. It changes no passage."""
         last = self._passages[-1]
-        more = [
-            Passage([Turn(self._speaker(voices[t.speaker]), t.text) for t in p.turns], p.pause, p.continued)
-            for p in passages
-        ]
+        more = [Passage([Turn(self._speaker(voices[t.speaker]), t.text) for t in p.turns], p.pause) for p in passages]
         if continues and more and more[0].turns and not last.pause:
             first = more.pop(0)
-            last = Passage(last.turns + first.turns, first.pause, frozenset({1, *(n + 1 for n in first.continued)}))
+            joined = Turn(last.turns[-1].speaker, f"{last.turns[-1].text} {first.turns[0].text}")
+            last = Passage([joined, *first.turns[1:]], first.pause)
         cut_turns = self._prepared.options.normalize
         tail: list[Passage] = []
         for passage in cut_into_jobs([last, *more], self._voices, self._prepared.model, cut_turns=cut_turns):

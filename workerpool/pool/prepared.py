@@ -33,7 +33,8 @@ class Prepared:
 
 def prepare(options: Options, library: VoiceLibrary, model: Capabilities | None, settings: Settings) -> Prepared:
     encoding = Encoding(options.format, options.sample_rate, options.speed)
-    script = parse_script(options.text, options.voice, normalize=options.normalize)
+    split_turns = model is None or model.speakers > 1  # With one speaker, a job is one whole turn.
+    script = parse_script(options.text, options.voice, normalize=options.normalize, split_turns=split_turns)
     if model is None:  # The model decides which kind of voice to load.
         raise Unavailable(STILL_LOADING)
     for name in options.voice_names:  # A misspelt name is refused even if its speaker has no line.

@@ -1,28 +1,22 @@
 """From a request's text and voices to who says what, and where the pauses go."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
-import regex
 
 from workerpool.errors import InvalidRequest
 from workerpool.messages import Turn
 from workerpool.text.breaks import split_turn
 from workerpool.text.cleaning import clean, has_words
 from workerpool.text.labels import Label, Voices, Who, disarm_turn, find_labels, label_of, who_is
+from workerpool.text.pauses import PAUSE_TAG, pause_seconds
 
 VoiceOption = str | list[str] | dict[str, str] | None
 
 MAX_SPEAKERS = 4
-MAX_PAUSE_SECONDS = 30
 MAX_SILENCE_HOURS = 12
-
-# For cleaned text, which has single spaces and plain quotes.
-_LENGTH = r"(?P<amount>-?(?:[0-9]++(?:[.,][0-9]{1,20})?|\.[0-9]{1,20})) ?(?:(?P<ms>ms|milliseconds?)|s|secs?|seconds?)?"
-_PAUSE = regex.compile(
-    rf"""\[ ?pause ?[:=]? ?{_LENGTH} ?\]|<break time ?= ?["']?{_LENGTH}["']? ?/?>(?: ?</break>)?""", regex.IGNORECASE
-)
 
 
 class Passage(msgspec.Struct, frozen=True):
@@ -30,7 +24,6 @@ class Passage(msgspec.Struct, frozen=True):
 
     turns: list[Turn]
     pause: float = 0.0
-    continued: frozenset[int] = frozenset()  # The turns that were cut from one long turn with the turn before them.
 
 
 class Speaker(msgspec.Struct, frozen=True):
@@ -51,17 +44,17 @@ class _Block(NamedTuple):
     lines: list[str]
 
 
-def parse_script(text: str, voice: VoiceOption, *, normalize: bool = True) -> Script:
+def parse_script(text: str, voice: VoiceOption, *, normalize: bool = True, split_turns: bool = True) -> Script:
     """Raises InvalidRequest if there is nothing to say, or no telling who says it."""
     voices, lines = voices_of(voice), text.splitlines()
     blocks = _blocks(lines, find_labels(lines, voices), voices)
-    read = _spoken if normalize else _as_typed
+    read = functools.partial(_spoken, split_turns=split_turns) if normalize else _as_typed
     parts = [(block.who, part) for block in blocks for part in read(block.lines)]
-    if not any(isinstance(part, list) and any(map(has_words, part)) for _, part in parts):
+    if not any(isinstance(part, str) and has_words(part) for _, part in parts):
         raise InvalidRequest("There is nothing to say: give text with at least one letter or digit.", param="text")
 
     shown = {block.who: block.shown for block in reversed(blocks)}
-    speaking = {who for who, part in parts if isinstance(part, list)}
+    speaking = {who for who, part in parts if isinstance(part, str)}
     if len(speaking) > MAX_SPEAKERS:
         raise InvalidRequest(
             f"The script has {len(speaking)} speakers and the model takes {MAX_SPEAKERS}; merge some or split it.",
@@ -81,7 +74,7 @@ def is_speakable(text: str, voices: Voices | None = None) -> bool:
         return True
     lines = text.splitlines()
     blocks = _blocks(lines, [label_of(line, voices or []) for line in lines], [])
-    return any(has_words(_PAUSE.sub("", clean(block.lines))) for block in blocks)
+    return any(has_words(PAUSE_TAG.sub("", clean(block.lines))) for block in blocks)
 
 
 def voices_of(voice: VoiceOption) -> Voices:
@@ -113,29 +106,23 @@ def _blocks(lines: list[str], labels: list[Label | None], voices: Voices) -> lis
     return blocks
 
 
-def _as_typed(lines: list[str]) -> Iterator[list[str] | float]:
+def _as_typed(lines: list[str]) -> Iterator[str | float]:
     if text := "\n".join(lines).strip():
-        yield [text]
+        yield text
 
 
-def _spoken(lines: list[str]) -> Iterator[list[str] | float]:
-    """A block's pauses in seconds, and between them its text, in pieces that are each a turn."""
+def _spoken(lines: list[str], *, split_turns: bool) -> Iterator[str | float]:
+    """The texts of a block's turns, and its pauses in seconds."""
     text, start = clean(lines), 0
-    for tag in _PAUSE.finditer(text):
-        yield from _turns(text[start : tag.start()])
-        seconds = float(tag["amount"].replace(",", ".")) / (1000 if tag["ms"] else 1)
-        if not 0 <= seconds <= MAX_PAUSE_SECONDS:
-            raise InvalidRequest(
-                f"A pause lasts 0 to {MAX_PAUSE_SECONDS} s: change {tag[0][:50]!r}, or use several.", param="text"
-            )
-        yield seconds
+    for tag in PAUSE_TAG.finditer(text):
+        yield from _turns(text[start : tag.start()], split_turns)
+        yield pause_seconds(tag)
         start = tag.end()
-    yield from _turns(text[start:])
+    yield from _turns(text[start:], split_turns)
 
 
-def _turns(text: str) -> Iterator[list[str]]:
-    if pieces := [disarm_turn(piece) for piece in split_turn(text) if has_words(piece)]:
-        yield pieces
+def _turns(text: str, split: bool) -> Iterator[str]:
+    return map(disarm_turn, filter(has_words, split_turn(text) if split else [text.strip()]))
 
 
 def _deal(voices: list[str], labelled: list[Who], cast: list[Who]) -> dict[Who, str]:
@@ -146,21 +133,19 @@ def _deal(voices: list[str], labelled: list[Who], cast: list[Who]) -> dict[Who, 
     return by_number if all(who in by_number for who in cast) else dict(zip(cast, voices, strict=False))
 
 
-def _passages(parts: list[tuple[Who, list[str] | float]], cast: list[Who]) -> list[Passage]:
+def _passages(parts: list[tuple[Who, str | float]], cast: list[Who]) -> list[Passage]:
     passages: list[Passage] = []
     turns: list[Turn] = []
-    continued: list[int] = []
     for who, part in parts:
-        if isinstance(part, list):
-            continued += range(len(turns) + 1, len(turns) + len(part))
-            turns += (Turn(cast.index(who), text) for text in part)
+        if isinstance(part, str):
+            turns.append(Turn(cast.index(who), part))
         elif turns:
-            passages.append(Passage(turns, part, frozenset(continued)))
-            turns, continued = [], []
+            passages.append(Passage(turns, part))
+            turns = []
         elif passages:
             passages[-1] = msgspec.structs.replace(passages[-1], pause=passages[-1].pause + part)
         elif part:
             passages.append(Passage([], part))
     if sum(passage.pause for passage in passages) > MAX_SILENCE_HOURS * 3600:
         raise InvalidRequest(f"The pauses add up to over {MAX_SILENCE_HOURS} hours; split the script.", param="text")
-    return [*passages, Passage(turns, 0.0, frozenset(continued))] if turns else passages
+    return [*passages, Passage(turns)] if turns else passages

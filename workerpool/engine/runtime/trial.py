@@ -30,7 +30,7 @@ class Trial:
         return _fit(self.prefill, TOKENS), _fit(lambda rows: self.decode(rows, self._steps), self.batch)
 
     def prefill(self, tokens: int) -> float:
-        with self._sequences(1, tokens, self._steps) as sequences:
+        with made_up(self._family, 1, tokens, self._steps) as sequences:
             return self._timed(lambda: sequences[0].prefill_left and self._family.prefill(sequences, tokens))
 
     def decode(self, rows: int, steps: int, frames: int = 1) -> float:
@@ -44,31 +44,32 @@ class Trial:
             for sequence in pending:
                 sequence.pending.clear()
 
-        with self._sequences(rows, 1, steps) as sequences:
+        with made_up(family, rows, 1, steps) as sequences:
             if sequences[0].prefill_left:
                 family.prefill(sequences, 2 * rows)
             return [self._timed(frame) for _ in range(frames)][-1]
-
-    @contextlib.contextmanager
-    def _sequences(self, count: int, tokens: int, steps: int) -> Iterator[list[Sequence]]:
-        family, sequences = self._family, []
-        for n in range(count):
-            job = Job(id=n, turns=[], voices=[], seed=n, cfg_scale=1.3, steps=steps, max_frames=8, required_frames=1)
-            sequences.append(sequence := family.sequence(job, [(n + at) % 100 for at in range(tokens)]))
-            sequence.slot = family.slots.free.pop()
-            family.slots.inputs[sequence.slot] = family.first_input(sequence)
-        admission.admit(sequences, family.cache)
-        try:
-            yield sequences
-        finally:
-            for sequence in sequences:
-                family.slots.release(sequence.slot)
-                family.cache.free(sequence.blocks)
 
     def _timed(self, work: Callable[[], object]) -> float:
         began = wait_for(self._family.cache.kv.device)
         work()
         return wait_for(self._family.cache.kv.device) - began
+
+
+@contextlib.contextmanager
+def made_up(family: Family[Any], count: int, tokens: int, steps: int) -> Iterator[list[Sequence]]:
+    """Sequences with no voice and so many tokens of text, each with its slot and blocks."""
+    sequences = []
+    for n in range(count):
+        job = Job(id=n, turns=[], voices=[], seed=n, cfg_scale=1.3, steps=steps, max_frames=8, required_frames=1)
+        sequences.append(sequence := family.sequence(job, [(n + at) % 100 for at in range(tokens)]))
+        sequence.slot = family.slots.take(family.first_input(sequence))
+    admission.admit(sequences, family.cache)
+    try:
+        yield sequences
+    finally:
+        for sequence in sequences:
+            family.slots.release(sequence.slot)
+            family.cache.free(sequence.blocks)
 
 
 def _fit(run: Callable[[int], float], most: int) -> Cost:

@@ -5,6 +5,7 @@ so it never waits, and no mix of sequences can deadlock. A generated KV cannot b
 swapped to a temporary file.
 """
 
+import io
 import tempfile
 
 from workerpool.engine.kv_cache import KVCache
@@ -54,7 +55,12 @@ def _admit(sequence: Sequence, above: list[Sequence], below: list[Sequence], cac
 def _swap_out(sequence: Sequence, cache: KVCache) -> None:
     assert sequence.blocks
     if any(sequence.lengths):
-        sequence.saved_kv = tempfile.TemporaryFile()  # noqa: SIM115 - it is closed when the sequence returns or ends
-        sequence.saved_kv.write(cache.dump(sequence.blocks, tuple(sequence.lengths)))
+        dumped = cache.dump(sequence.blocks, tuple(sequence.lengths))
+        try:
+            sequence.saved_kv = tempfile.TemporaryFile()  # noqa: SIM115 - closed when the sequence returns or ends
+            sequence.saved_kv.write(dumped)
+            sequence.saved_kv.flush()
+        except OSError:  # With the disk full, going over the memory budget is better than losing speech.
+            sequence.saved_kv = io.BytesIO(dumped)
     cache.free(sequence.blocks)
     sequence.blocks = None

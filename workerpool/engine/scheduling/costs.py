@@ -24,5 +24,5 @@ class Cost:
         """Correct each term in proportion to its part in the estimate."""
         estimate = self.seconds(size)
         error, share = min(max(seconds / estimate, 0.25), 4), self.fixed / estimate
-        self.fixed *= error ** (0.4 * share)
-        self.each *= error ** (0.4 * (1 - share))
+        self.fixed *= error ** (0.25 * share)
+        self.each *= error ** (0.25 * (1 - share))

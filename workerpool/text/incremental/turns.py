@@ -12,7 +12,7 @@ import regex
 from workerpool.text.cleaning import INLINE_MARKS, clean_line, has_words, is_heading, plain
 from workerpool.text.incremental.patterns import PatternBuffer
 from workerpool.text.labels import disarm_turn
-from workerpool.text.script import _PAUSE, _spoken
+from workerpool.text.pauses import PAUSE_TAG, pause_seconds
 
 _LINE_TAIL = regex.compile(r"\s[\s#]*\Z", regex.REVERSE)  # What the cleaner may drop if the line ends here.
 _RECENT_CHARS = 40  # More than `disarm_turn` looks back.
@@ -28,7 +28,7 @@ class CleanedTurns:
         self._stand_in = ""  # For the line's earlier words: one word, after a heading's mark if they had one.
         self._lines: list[str] = []
         self._marks = [(PatternBuffer(pattern), pattern, kept) for _, pattern, kept in INLINE_MARKS]
-        self._pauses = PatternBuffer(_PAUSE)
+        self._pauses = PatternBuffer(PAUSE_TAG)
         self._unsaid = self._recent = ""  # Of this turn: its cleaned text that is held, and its last that was taken.
 
     @property
@@ -59,9 +59,9 @@ class CleanedTurns:
             text = pattern.sub(kept, buffer.settled(text, final=final))
         text = plain(text)
         text, start = self._pauses.settled(text and f" {text}", final=final), 0
-        for tag in _PAUSE.finditer(text):
+        for tag in PAUSE_TAG.finditer(text):
             yield from self._words(text[start : tag.start()], final=True)
-            yield from (seconds for seconds in _spoken([tag[0]]) if isinstance(seconds, float))
+            yield pause_seconds(tag)
             start = tag.end()
         yield from self._words(text[start:], final=final)
 
