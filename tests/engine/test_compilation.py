@@ -34,7 +34,7 @@ def test_nothing_compiles_while_serving_and_nothing_compiled_runs_eagerly():
     assert rig.engine.ready.mode == "compiled"
     for count in range(1, 9):  # Every batch size, then a prompt longer than any read.
         rig.add("word " * count, voice="alto", ddpm_steps=count + 6, max_frames=count)
-    rig.add("Speaker 1: " + "A long script. " * 200 + "\nSpeaker 2: Yes.", voice="bass,tenor", max_frames=2)
+    rig.add("Speaker 1: " + "A long script. " * 200 + "\nSpeaker 2: Yes.", voice=["bass", "tenor"], max_frames=2)
     rig.finish()
     assert len(rig.endings) == 9
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs

@@ -154,7 +154,7 @@ def test_a_listener_keeps_its_turn_from_one_job_to_the_next():
     machine = Machine(NEARLY_FULL)
     for _ in range(20):
         machine.arrive(0, listener=True, frames=300)
-    continuing = machine.arrive(10, listener=True, frames=100, buffered_seconds=0.5)
+    continuing = machine.arrive(10, listener=True, frames=100, prompt=0, buffered_seconds=0.5)
     machine.run()
     assert machine.underruns(continuing) == 0
 

@@ -96,7 +96,7 @@ def test_fixed_point_is_closer_than_bfloat16_beside_outlying_activations(outlier
 
 
 def paged(branches):
-    """One layer's KV with these [2, positions, kv_heads, size] in shuffled blocks and NaN around them, and their spans."""
+    """One layer's KV with these [2, positions, kv_heads, size] in shuffled blocks amid NaN, and their spans."""
     count = sum(branch.shape[1] // 16 + 1 for branch in branches)
     kv, spans = torch.full((2, count, 16, *branches[0].shape[2:]), torch.nan), []
     blocks = torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
