@@ -6,6 +6,7 @@ python -m tools.profile_frame [--model random-realtime] [--rows 1 8 32] [--devic
 import argparse
 import contextlib
 import functools
+import math
 import statistics
 import time
 from collections import Counter
@@ -27,6 +28,7 @@ from workerpool.engine.runtime.compilation import Region
 from workerpool.engine.runtime.trial import made_up
 from workerpool.engine.sequence import Sequence
 from workerpool.model import kernels, panels
+from workerpool.model.codec import KernelBlock
 from workerpool.model.formats import Linear, PanelFormat
 from workerpool.model.layers import FeedForward
 
@@ -85,6 +87,7 @@ def work(family: Family, frames: int) -> tuple[float, float]:
     counts: Counter[str] = Counter()
 
     def count(module: torch.nn.Module, inputs: tuple[torch.Tensor], _: object) -> None:
+        module = module.ffn if isinstance(module, KernelBlock) else module
         fused = isinstance(module, FeedForward) and isinstance(module.up.format, PanelFormat)
         for linear in module.children() if fused else [module]:
             if isinstance(linear, Linear):
@@ -133,7 +136,8 @@ def main() -> None:
     print(f"This machine reads {bandwidth / 1e9:.0f} GB/s and multiplies at {speed / 1e9:.0f} GFLOP/s.")
     for count in args.rows:
         for at_once in sorted({1, family.most_pending(count)}):
-            runs = [parts(family, [PROMPT] * count, frames, at_once) for _ in range(7 if count * frames < 16 else 3)]
+            period = math.lcm(frames, at_once)
+            runs = [parts(family, [PROMPT] * count, period, at_once) for _ in range(7 if count * period < 16 else 3)]
             median = {name: statistics.median(each[name] for each in runs) for name in runs[0]}
             limit = max(size / bandwidth, count * flop / speed)
             times = "  ".join(f"{name} {1000 * spent:.0f}" for name, spent in median.items())

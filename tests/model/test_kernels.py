@@ -12,7 +12,10 @@ from torch.nn import functional
 from workerpool.model import attention, kernels, panels
 from workerpool.model.formats import Linear, OneDnnFormat, PanelFormat, TorchFormat
 from workerpool.model.layers import FeedForward
-from workerpool.model.placement import cpu_has_bfloat16
+from workerpool.model.placement import Placement, cpu_has_bfloat16
+from workerpool.model.codec import Block, KernelBlock
+from workerpool.model.random import FULL_SIZE, RandomCheckpoint
+from workerpool.model.weights import Weights
 
 pytestmark = pytest.mark.compiler
 
@@ -154,6 +157,24 @@ def test_the_feed_forward_kernel_is_right_for_any_shape_and_type(build, rows, pa
     h = plain_up(x)
     wanted = plain_down(functional.silu(h[:, :inner]) * h[:, inner:] if gated else functional.gelu(h))
     assert error(got, wanted) < (5e-6 if dtype.is_floating_point else 1e-3)
+
+
+@every_build
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(st.integers(1, 5), st.integers(1, 9) | st.integers(90, 500), st.integers(1, 70), st.booleans())
+def test_the_codec_kernel_is_the_plain_block_for_any_shape_and_in_any_pieces(build, rows, steps, width, fixed_point):
+    format = PanelFormat(torch.int16 if fixed_point else torch.float32)
+    x, history = draw(rows, steps, width), draw(rows, 6, width)
+    with kernel(build, threads=2):
+        weights = Weights(RandomCheckpoint(FULL_SIZE), Placement(torch.device("cpu"), torch.float32, format, format))
+        block = Block(weights, "block", width, eps=1e-5)
+        got, wanted = KernelBlock(block)(x, history), block(x, history)
+        pieces = []
+        for piece in x.split(max(1, steps // 3), 1):
+            y, history = KernelBlock(block)(piece, history)
+            pieces.append(y)
+    assert max(map(error, got, wanted)) < (1e-4 if fixed_point else 1e-6)
+    assert torch.equal(torch.cat(pieces, 1), got[0])
 
 
 @every_build

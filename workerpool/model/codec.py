@@ -1,11 +1,12 @@
 """The streaming codec, channels last: [rows, time, channels]. Each layer takes its history and returns the next."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from workerpool.model import panels
 from workerpool.model.config import CodecConfig
 from workerpool.model.layers import FeedForward, Norm
 from workerpool.model.weights import Weights
@@ -70,12 +71,27 @@ class Block(nn.Module):
         return torch.addcmul(x, self.ffn(self.ffn_norm(x)), self.ffn_gamma), window[:, time:].clone()
 
 
-class Codec(nn.Module):
-    def __init__(self, layers: Iterable[Convolution | Block]) -> None:
+class KernelBlock(nn.Module):
+    """A `Block` in one call of our CPU kernel."""
+
+    def __init__(self, block: Block) -> None:
         super().__init__()
-        layers = list(layers)
-        self.layers = nn.ModuleList(layers)
-        self.blocks: list[nn.Module] = [layer for layer in layers if isinstance(layer, Block)]
+        self.history_shape, self.eps, self.ffn = block.history_shape, block.norm.eps, block.ffn
+        self.vectors = torch.stack([block.norm.gain, block.bias, block.ffn_norm.gain, block.ffn_gamma, *block.taps])
+
+    def forward(self, x: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
+        up, down = self.ffn.up, self.ffn.down
+        return panels.codec_block(x, history, self.vectors, self.eps, (up.packed, up.affine), (down.packed, down.affine))
+
+
+class Codec(nn.Module):
+    def __init__(self, layers: Sequence[Convolution | Block]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            KernelBlock(layer) if isinstance(layer, Block) and layer.ffn.up.format.has_codec_kernel else layer
+            for layer in layers
+        )
+        self.blocks: list[nn.Module] = [layer for layer in self.layers if isinstance(layer, Block)]  # To compile.
         self.history_shapes = [layer.history_shape for layer in layers]
 
     def forward(self, x: Tensor, histories: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:

@@ -2,6 +2,7 @@
 
 import abc
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ class Linear(nn.Module):
 @dataclass(frozen=True)
 class Format(abc.ABC):
     stored: torch.dtype
+    has_codec_kernel: ClassVar[bool] = False  # Whether `panels.codec_block` takes its weights.
 
     @property
     def name(self) -> str:
@@ -92,6 +94,8 @@ class TorchFormat(Format):
 @dataclass(frozen=True)
 class PanelFormat(Format):
     """Our CPU kernels. Float weights are multiplied in float32, and integer ones in 16-bit fixed point."""
+
+    has_codec_kernel: ClassVar[bool] = True
 
     @property
     def name(self) -> str:

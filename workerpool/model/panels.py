@@ -65,6 +65,18 @@ def _feed_forward(x: Tensor, up: Tensor, up_affine: Tensor, down: Tensor, affine
     return y
 
 
+def codec_block(
+    x: Tensor, history: Tensor, vectors: Tensor, eps: float, up: tuple[Tensor, Tensor], down: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """`vectors` are as kernels/codec.cpp orders them, and each layer is its packed weights and its affine."""
+    x, history = x.contiguous(), history.contiguous()
+    assert x.dtype == history.dtype == torch.float32 and history.shape == (len(x), 6, x.shape[2])
+    y, following = torch.empty_like(x), torch.empty_like(history)
+    addresses = (tensor.data_ptr() for tensor in (x, history, vectors, y, following))
+    kernels.library().codec_block(*addresses, *_layer(*up), *_layer(*down), *x.shape[:2], eps, torch.get_num_threads())
+    return y, following
+
+
 def _readable(x: Tensor, packed: Tensor) -> Tensor:
     """A convolution's windows [rows, time, inputs] are read in place, with no copy."""
     assert x.dtype == torch.float32

@@ -54,6 +54,7 @@ def build(*flags: str) -> ctypes.CDLL:
     for function, arguments in (
         (built.product, [*source, *layer, address, number]),
         (built.feed_forward, [*source, *layer, *layer, ctypes.c_bool, address, number]),
+        (built.codec_block, [*[address] * 5, *layer, *layer, number, number, ctypes.c_float, number]),
         (built.attend, [*[address] * 5, *[number] * 8]),
     ):
         function.argtypes, function.restype, function.errcheck = arguments, ctypes.c_bool, _raise_if_out_of_memory

@@ -17,6 +17,7 @@
 #include <arm_neon.h>
 #endif
 
+#include "layers.h"
 #include "vectors.h"
 
 constexpr long PANEL = 2 * LANES;
@@ -25,7 +26,6 @@ constexpr int TILE_ROWS = 12;  // Two sums a row must fit in the registers: 32 h
 #else
 constexpr int TILE_ROWS = 6;  // and 16 here.
 #endif
-constexpr long BLOCK_ROWS = 96;  // Rows that share one pass over the weights.
 constexpr long SLICE_BYTES = 4096;  // Of each row, so that a block and two panels fit in the second-level cache.
 constexpr long PREFETCH_BYTES = 4096;
 // In fixed point, each GROUP of inputs is scaled to this Euclidean length, and no group of weights is longer.
