@@ -5,9 +5,10 @@ from msgspec.structs import replace
 
 from tests.audio.models import CLONING, FOREIGN_PROMPT, PIPER, REALTIME, prompt
 from tests.audio.test_library import BUNDLED, CONSENT, OPENAI, contents, names_of, pitch, sample
-from workerpool.audio import VoiceLibrary
+from workerpool.audio import VoiceLibrary, official
 from workerpool.audio.prompts import load_prompt
 from workerpool.errors import InvalidRequest, SetupError, Unavailable
+from workerpool.model.random import RANDOM_MODELS, random_voice
 
 
 @pytest.fixture
@@ -137,3 +138,14 @@ def test_an_official_name_waits_for_the_model_to_be_known(folder):
     for model in CLONING, REALTIME:
         with pytest.raises(SetupError, match="another model"):
             library.use(model)
+
+
+def test_the_random_models_voice_can_be_named_before_loading(folder):
+    own = random_voice(RANDOM_MODELS["random-realtime"])
+    library = VoiceLibrary(folder, own.name)
+    with pytest.raises(Unavailable, match="still loading"):  # `say` goes on to load the model after this error.
+        library.get(own.name)
+    with pytest.raises(SetupError, match="Unknown voice"):
+        library.use(CLONING)
+    library.use(replace(REALTIME, prompt_shape=official.SHAPE, own_voice=own))
+    assert library.cast([None, own.name]) == [own, own]

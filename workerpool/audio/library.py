@@ -31,6 +31,7 @@ _ALIASES = {alias: name for name, aliases in _BUNDLED.items() for alias in (name
 # The official voice for each bundled one, in casting order.
 _OFFICIAL = {"rowan": "en-Carter_man", "hazel": "en-Emma_woman", "oak": "en-Davis_man", "ivy": "en-Grace_woman"}
 _OFFICIAL_DEFAULT = _OFFICIAL["rowan"]
+_RANDOM_VOICE = "noise"  # The own voice of `--model random-realtime`.
 _MOST_LISTED = 100
 
 
@@ -223,8 +224,10 @@ class VoiceLibrary:
         return list(dict.fromkeys([*_OFFICIAL.values(), *official.BLOB_IDS])) if _takes_official(model) else []
 
     def _is_built_in(self, name: str) -> bool:
+        if self._model is None:  # It may be any model's, so it must not be refused before loading.
+            return name in _ALIASES or name in official.BLOB_IDS or name == _RANDOM_VOICE
         if name in official.BLOB_IDS:
-            return self._model is None or _takes_official(self._model)
+            return _takes_official(self._model)
         return self._stands_for(name) in self._built_in_names()
 
     def _stands_for(self, name: str) -> str:
