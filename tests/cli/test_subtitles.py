@@ -72,3 +72,13 @@ def test_a_player_shows_text_as_text(text, extension):
     with av.open(io.BytesIO(render([Caption(1, 2, "Speaker 1", text)], extension, speed=1).encode())) as file:
         [shown] = [part.ass.decode() for packet in file.demux() if packet.size for part in packet.decode()]
     assert shown.replace("\u2060", "").replace("\\{{}", "{").replace("\\", "").endswith(f",,{text}")
+
+
+@pytest.mark.parametrize("extension", [".srt", ".vtt"])
+@pytest.mark.parametrize("gap", ["\n\n", "\n" * 1200], ids=["a blank line", "many"])
+@pytest.mark.parametrize("marked", [True, False])
+def test_line_ends_in_a_typed_turn_stay_inside_its_cue(gap, marked, extension):
+    script = parse_script(text := f"One{gap}two.", None, normalize=False)
+    caption = Caption(1, 2, "Speaker 1", text) if marked else unknown(1, 2)
+    wanted = render([Caption(1, 2, "Speaker 1", "One two.")], extension, speed=1)
+    assert render(cues(script, [caption], whole=True), extension, speed=1) == wanted

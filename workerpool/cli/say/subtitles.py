@@ -53,18 +53,24 @@ def render(cues: Sequence[Caption], extension: str, speed: float) -> str:
     blocks = ["WEBVTT\n\n"] if extension == ".vtt" else []
     for number, cue in enumerate(cues, 1):
         times = f"{_clock(cue.start / speed)} --> {_clock(cue.end / speed)}"
+        text = _one_line(cue.text)
         if extension == ".vtt":
             voice = f"<v {html.escape(cue.speaker or '', quote=False)}>" if named else ""
-            blocks.append(f"{times}\n{voice}{html.escape(cue.text or '', quote=False)}\n\n")
+            blocks.append(f"{times}\n{voice}{html.escape(text, quote=False)}\n\n")
         else:
-            text = _SRT_MARKUP.sub("\u2060", f"{cue.speaker}: {cue.text}" if named else cue.text or "")
+            text = _SRT_MARKUP.sub("\u2060", f"{cue.speaker}: {text}" if named else text)
             blocks.append(f"{number}\n{times.replace('.', ',')}\n{text}\n\n")
     return "".join(blocks)
 
 
+def _one_line(text: str | None) -> str:
+    """A turn that is as typed may hold a blank line, which would end its cue."""
+    return " ".join((text or "").split())
+
+
 def _shortened(caption: Caption) -> Iterable[Caption]:
     """A model with one speaker marks only the end of a whole turn, which may be minutes long."""
-    pieces = list(split_turn(caption.text or ""))
+    pieces = list(split_turn(_one_line(caption.text)))
     return _spread([(caption.speaker, piece) for piece in pieces], [caption]) if len(pieces) > 1 else [caption]
 
 
