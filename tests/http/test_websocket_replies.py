@@ -1,7 +1,12 @@
 """How replies begin and end, on a worker that takes pieces and says only what the test tells it to."""
 
-import pytest
+import contextlib
 
+import pytest
+from msgspec.structs import replace
+
+from tests.audio.mirror import mirror  # noqa: F401 (a fixture)
+from tests.audio.models import REALTIME
 from tests.http.socket_client import CANCEL, COMMIT, DONE, Client, config, converse, events, kinds, text
 from tests.http.stage import Stage
 from tests.pool.puppets import ONE_SPEAKER
@@ -160,3 +165,19 @@ def test_a_finished_reply_no_longer_counts_as_waiting():
         for _ in range(2):
             client.send(text("One" + " " * 600_000), COMMIT)
             assert kinds(client.until("input.committed")) == REPLY
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_replies_that_wait_for_a_spare_voice_hold_up_no_other_request(mirror, tmp_path, incremental):  # noqa: F811
+    mirror.slow.add("en-Carter_man")
+    model = replace(REALTIME, takes_pieces=True)
+    with Stage(prompted=False, capabilities=model, voices=tmp_path) as stage, contextlib.ExitStack() as exits:
+        clients = [exits.enter_context(Client(stage)) for _ in range(10)]  # More than the front's shared threads.
+        for client in clients:
+            client.send(config(voice={"1": "nova"}, incremental=incremental), text("Speaker 2: Hi."), COMMIT)
+            assert kinds(catch_up(client)) == ["error"]
+        assert stage.tts("Hi.", voice="nova").status == 200
+        mirror.go_on.set()
+        assert [kinds(client.until("input.committed")) for client in clients] == [REPLY] * 10
+        voices = [job.voices[0].name for job in stage.commands if isinstance(job, Job)]
+    assert voices == ["en-Emma_woman", *["en-Carter_man"] * 10]
