@@ -27,14 +27,31 @@ constexpr int TILE_ROWS = 12;  // Two sums a row must fit in the registers: 32 h
 constexpr int TILE_ROWS = 6;  // and 16 here.
 #endif
 constexpr long SLICE_BYTES = 4096;  // Of each row, so that a block and two panels fit in the second-level cache.
-constexpr long PREFETCH_BYTES = 4096;
 // In fixed point, each GROUP of inputs is scaled to this Euclidean length, and no group of weights is longer.
 // By Cauchy-Schwarz their product then fits in 32 bits, whatever the values.
 constexpr long GROUP = 256;
 constexpr float LENGTH = 32767;
 
-// Asks for weights before they are needed, a little with each input.
-struct Lookahead {
+// Each lookahead asks for weights before they are needed, a little with each input.
+
+// For a few rows, where memory is the limit. A processor also fetches ahead by itself within each page, so asking for
+// the lines of several pages in turn keeps more reads in flight.
+struct PagesInTurn {
+  static constexpr uintptr_t PAGE = 4096, PAGES = 8, SPAN = PAGES * PAGE;
+  uintptr_t address;
+
+  template <class Weight>
+  void advance(long inputs) {
+    const long bytes = inputs * PANEL * sizeof(Weight), lines = (bytes + LINE - 1) / LINE;
+    for (long each = 0; each < lines; each++, address += bytes / lines) {
+      const uintptr_t within = address % SPAN, line = within / LINE;
+      __builtin_prefetch((const char*)(address - within + SPAN + line % PAGES * PAGE + line / PAGES * LINE), 0, 3);
+    }
+  }
+};
+
+// For many rows, where that arithmetic would slow the products.
+struct InOrder {
   const char* address;
   long stride;
 
@@ -83,11 +100,11 @@ static inline void widen(const uint16_t* w, Floats& left, Floats& right) {
 }
 
 // Weights are [depth][PANEL].
-template <int ROWS, class Weight>
+template <int ROWS, class Weight, class Lookahead>
 static inline void multiply(FloatRows x, const Weight* w, Lookahead ahead, Floats (&sums)[ROWS][2]) {
 #pragma GCC unroll 4
   for (long k = 0; k < x.depth; k++, w += PANEL) {
-    ahead.advance<Weight>(1);
+    ahead.template advance<Weight>(1);
     Floats left, right;
     widen(w, left, right);
 #pragma GCC unroll 12
@@ -121,7 +138,7 @@ static inline void add_products(Integers& sum, Pairs a, Pairs b) {
 }
 
 // Weights are [depth / 2][PANEL][2].
-template <int ROWS, class Weight>
+template <int ROWS, class Weight, class Lookahead>
 static inline void multiply(FixedRows x, const Weight* w, Lookahead ahead, Floats (&sums)[ROWS][2]) {
   constexpr auto lanes = std::make_integer_sequence<int, 2 * LANES>();
   for (long group = 0; group * GROUP < x.depth; group++) {
@@ -129,7 +146,7 @@ static inline void multiply(FixedRows x, const Weight* w, Lookahead ahead, Float
     const long end = std::min(x.depth, (group + 1) * GROUP);
 #pragma GCC unroll 4
     for (long k = group * GROUP; k < end; k += 2, w += 2 * PANEL) {
-      ahead.advance<Weight>(2);
+      ahead.template advance<Weight>(2);
       const Pairs left = load(w, lanes), right = load(w + PANEL, lanes);
 #pragma GCC unroll 12
       for (int row = 0; row < ROWS; row++) {
@@ -180,7 +197,7 @@ struct Slice {
   bool is_first, is_last;
 };
 
-template <int ROWS, class Rows, class Weight>
+template <int ROWS, class Rows, class Weight, class Lookahead>
 static void tile(long rows, Rows x, const Weight* w, Lookahead ahead, Output out, Slice slice) {
   if constexpr (ROWS > 1) {
     if (rows < ROWS) return tile<ROWS - 1>(rows, x, w, ahead, out, slice);
@@ -203,12 +220,13 @@ static void tile(long rows, Rows x, const Weight* w, Lookahead ahead, Output out
 // `next` is what this thread will probably read after w.
 template <class Rows, class Weight>
 static void multiply_panel(long rows, Rows x, const Weight* w, const Weight* next, Output out, Slice slice) {
+  if (rows <= TILE_ROWS) return tile<TILE_ROWS>(rows, x, w, PagesInTurn{(uintptr_t)w}, out, slice);
   const long tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, bytes = PANEL * x.depth * sizeof(Weight);
   for (long i = 0, row = 0; i < tiles; i++) {
     const long size = rows / tiles + (i < rows % tiles);  // Even, since a thin tile leaves the multipliers idle.
-    // Several tiles each fetch a share of the next panel, so that memory is busy while all of them multiply.
-    const char* wanted = tiles > 1 ? (const char*)next + i * bytes / tiles : (const char*)w + PREFETCH_BYTES;
-    tile<TILE_ROWS>(size, x.from(row), w, {wanted, (bytes / x.depth + tiles - 1) / tiles}, out.from(row, 0), slice);
+    // The tiles each fetch a share of the next panel, so that memory is busy while all of them multiply.
+    const InOrder ahead{(const char*)next + i * bytes / tiles, (bytes / x.depth + tiles - 1) / tiles};
+    tile<TILE_ROWS>(size, x.from(row), w, ahead, out.from(row, 0), slice);
     row += size;
   }
 }
