@@ -1,5 +1,7 @@
 """Every error that a caller can meet, named for whose fault it is and carrying its HTTP status."""
 
+STILL_LOADING = "The model is still loading. Try again shortly."
+
 
 class TTSError(Exception):
     """The base of all errors. The message names the cause and the fix."""

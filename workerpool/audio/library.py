@@ -12,7 +12,7 @@ from workerpool.audio.folder import KINDS, Kind, VoiceFolder, check_entry, wav_o
 from workerpool.audio.prompts import check_fit, load_prompt
 from workerpool.audio.samples import load_sample
 from workerpool.audio.torch_file import is_torch_file
-from workerpool.errors import InvalidRequest, SetupError, Unavailable
+from workerpool.errors import STILL_LOADING, InvalidRequest, SetupError, Unavailable
 from workerpool.messages import Capabilities, Voice
 
 log = logging.getLogger("workerpool")
@@ -110,7 +110,7 @@ class VoiceLibrary:
         if model and model.voices == "prompts":
             return self._built_in_prompt(name, model)
         if name not in _ALIASES:
-            raise Unavailable("The model is still loading. Try again shortly.")
+            raise Unavailable(STILL_LOADING)
         return self._bundled(_ALIASES[name])
 
     def cast(self, names: Sequence[str | None]) -> list[Voice]:

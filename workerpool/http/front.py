@@ -28,7 +28,7 @@ LONG_TEXT = 16_384  # Characters or bytes: a few milliseconds of parsing.
 
 @dataclass
 class Call:
-    """One HTTP request, or one sentence on a WebSocket."""
+    """One HTTP request, or one sentence or incremental reply on a WebSocket."""
 
     traceparent: str | None = None
     id: str = field(default_factory=new_request_id)
@@ -72,8 +72,12 @@ class Front:
         lane = self._scripts if size > LONG_TEXT else self.quick
         return await run_with_voices(lane, lambda: self.pool.prepare(Options.checked(values)))
 
-    def submit(self, prepared: Prepared, call: Call, *, continues: bool = False, final: bool = True) -> list[Request]:
-        takes = self.pool.submit(prepared, call.id, call.arrived, call.traceparent, continues=continues, final=final)
+    def submit(
+        self, prepared: Prepared, call: Call, *, even_if_draining: bool = False, final: bool = True
+    ) -> list[Request]:
+        takes = self.pool.submit(
+            prepared, call.id, call.arrived, call.traceparent, even_if_draining=even_if_draining, final=final
+        )
         call.accepted = True
         return takes
 

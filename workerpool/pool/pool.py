@@ -10,12 +10,12 @@ from typing import Literal
 import msgspec
 
 from workerpool.audio import VoiceLibrary
-from workerpool.errors import SetupError, Unavailable
+from workerpool.errors import STILL_LOADING, SetupError, Unavailable
 from workerpool.messages import Capabilities, Died, Event, Loading, Mode, Role, Stats
 from workerpool.options import Options
 from workerpool.pool.dispatcher import Dispatcher
 from workerpool.pool.metrics import Metrics
-from workerpool.pool.prepared import STILL_LOADING, Prepared, prepare
+from workerpool.pool.prepared import Prepared, prepare
 from workerpool.pool.process import ProcessLink
 from workerpool.pool.ray import launch_on_ray
 from workerpool.pool.request import Request, State
@@ -69,8 +69,7 @@ class Pool:
         self._changed = threading.Condition(self._lock)
         self._workers = plan_workers(settings)
         self._dispatcher = Dispatcher(settings, self._workers, self._ended)
-        self._supervisor = Supervisor(self._dispatcher, self.library, self._connect)
-        self._supervisor.warn_if_slow = warn_if_slow
+        self._supervisor = Supervisor(self._dispatcher, self.library, self._connect, warn_if_slow=warn_if_slow)
         self.metrics = Metrics(self._workers, lambda: self.health().queue_size)
         self.observers: list[Callable[[Request], None]] = [self.metrics.ended]  # Run at each ending, under the lock.
         self._tracer = configured_tracer()
@@ -120,13 +119,13 @@ class Pool:
         arrived: float | None = None,
         traceparent: str | None = None,
         *,
-        continues: bool = False,
+        even_if_draining: bool = False,
         final: bool = True,
     ) -> list[Request]:
         """Queue one request for each take, at once. `arrived` is the time.monotonic() at which the caller asked.
 
-        A request that `continues` accepted work, as a WebSocket's next sentence does, is taken during a drain too.
-        One that is not `final` gets the rest of its text by `Request.append`.
+        `even_if_draining` is for the rest of accepted work, such as a WebSocket's next sentence.
+        A request that is not `final` gets the rest of its text by `Request.append`.
         """
         if not final and not prepared.model.takes_pieces:
             raise ValueError("This model needs a request's whole text at the start.")
@@ -135,7 +134,7 @@ class Pool:
         for request in takes:
             request.traceparent = traceparent
         with self._lock:
-            if self.status == "stopped" or (self.status == "draining" and not continues):
+            if self.status == "stopped" or (self.status == "draining" and not even_if_draining):
                 raise Unavailable("The server is shutting down. Try again shortly.")
             # While a lost worker is replaced, requests wait for it.
             if not any(worker.info and worker.decodes for worker in self._workers):

@@ -1,18 +1,16 @@
 """The slow part of submitting, done outside any lock: parse the script, load its voices and cut it into jobs."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workerpool.audio import Encoding, VoiceLibrary
-from workerpool.errors import Unavailable
+from workerpool.errors import STILL_LOADING, Unavailable
 from workerpool.messages import Capabilities, Voice
 from workerpool.options import SEEDS, Options
 from workerpool.pool.cutting import check_length, cut_into_jobs
 from workerpool.settings import Settings
 from workerpool.text import parse_script
 from workerpool.text.script import Passage
-
-STILL_LOADING = "The model is still loading. Try again shortly."
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,16 @@ class Prepared:
     cfg_scale: float
     steps: int
     text_bytes: int
+
+    def with_script(self, passages: list[Passage], voices: list[Voice]) -> "Prepared":
+        """The same options for a script that is already parsed. Cleaning its text again could change it."""
+        return replace(
+            self,
+            passages=cut_into_jobs(passages, voices, self.model, cut_turns=self.options.normalize),
+            voices=voices,
+            labels=[voice.name for voice in voices],
+            text_bytes=sum(len(turn.text.encode()) for passage in passages for turn in passage.turns),
+        )
 
 
 def prepare(options: Options, library: VoiceLibrary, model: Capabilities | None, settings: Settings) -> Prepared:

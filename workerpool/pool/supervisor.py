@@ -32,12 +32,19 @@ def plan_workers(settings: Settings) -> list[Worker]:
 
 
 class Supervisor:
-    def __init__(self, dispatcher: Dispatcher, library: VoiceLibrary, connect: Callable[[Worker], Link]) -> None:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        library: VoiceLibrary,
+        connect: Callable[[Worker], Link],
+        *,
+        warn_if_slow: bool = True,
+    ) -> None:
         self.dispatcher, self.settings, self.workers = dispatcher, dispatcher.settings, dispatcher.workers
         self.failure: SetupError | None = None  # Set when no worker can be started.
         self.unloaded = False  # From an idle unload until a worker is back.
         self.model: Capabilities | None = None  # From the first Ready on. It has the workers' smallest context.
-        self.warn_if_slow = True  # Until it has warned once.
+        self._warn_if_slow = warn_if_slow  # Until it has warned once.
         self._library, self._connect = library, connect
         self._busy_at = 0.0
 
@@ -116,8 +123,8 @@ class Supervisor:
         self.unloaded &= not worker.decodes
         self._busy_at = now
         log.info("Worker %d is ready on %s (%s, pid %d)", worker.id, ready.device, ready.mode, ready.pid)
-        if first_start and worker.decodes and ready.frame_seconds > FRAME_SECONDS and self.warn_if_slow:
-            self.warn_if_slow = False
+        if first_start and worker.decodes and ready.frame_seconds > FRAME_SECONDS and self._warn_if_slow:
+            self._warn_if_slow = False
             log.warning(
                 "A frame takes %.0f ms here and plays for %.0f ms, so live streams will stutter.%s",
                 1000 * ready.frame_seconds,

@@ -26,7 +26,7 @@ class _Sentence:
 class SentenceSpeaker:
     def __init__(self, front: Front, outbox: Outbox, reply: Reply) -> None:
         self._front, self._outbox, self._reply, self._config = front, outbox, reply, reply.config
-        self._splitter = SentenceStream(self._config.trial.options.voice)
+        self._splitter = SentenceStream(self._config.template.options.voice)
         self._dialogue = self._config.new_dialogue(front)
         self._texts = collections.deque[str]()
         self._requests = set[Request]()
@@ -37,7 +37,7 @@ class SentenceSpeaker:
             while sentence := await self._look_ahead():
                 self._ahead = None
                 send_audio = functools.partial(self._send_audio, sentence)
-                await self._outbox.play(sentence.call, sentence.text, self._config.trial.encoding, send_audio)
+                await self._outbox.play(sentence.call, sentence.text, self._config.template.encoding, send_audio)
                 if sentence.request:
                     self._requests.remove(sentence.request)
         finally:
@@ -66,7 +66,7 @@ class SentenceSpeaker:
             sentence = _Sentence(text, call, await self._front.prepare(self._config.values | values))
         except TTSError as error:
             return _Sentence(text, call, error)
-        with contextlib.suppress(TTSError):  # It asks again when its turn comes, and the queue may have room by then.
+        with contextlib.suppress(TTSError):  # It asks again when its turn comes, and the queue may be shorter by then.
             self._submit(sentence)
         return sentence
 
@@ -87,6 +87,6 @@ class SentenceSpeaker:
     def _submit(self, sentence: _Sentence) -> Request:
         if isinstance(sentence.prepared, TTSError):
             raise sentence.prepared
-        [sentence.request] = self._front.submit(sentence.prepared, sentence.call, continues=True)
+        [sentence.request] = self._front.submit(sentence.prepared, sentence.call, even_if_draining=True)
         self._requests.add(sentence.request)
         return sentence.request

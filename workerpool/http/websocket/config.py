@@ -15,12 +15,12 @@ class Config:
     """Known to be good."""
 
     values: dict[str, Any]
-    trial: Prepared  # Of one word, with these options.
+    template: Prepared  # These options, prepared for a text of one word.
     incremental: bool  # It was asked for, and the model can do it.
     traceparent: str | None
 
     def new_dialogue(self, front: Front) -> Dialogue:
-        return Dialogue(self.trial.options.voice, lambda taken: front.pool.library.cast([*taken, None])[-1].name)
+        return Dialogue(self.template.options.voice, lambda taken: front.pool.library.cast([*taken, None])[-1].name)
 
 
 async def read_config(front: Front, message: dict[str, Any], traceparent: str | None) -> Config:
@@ -32,6 +32,8 @@ async def read_config(front: Front, message: dict[str, Any], traceparent: str | 
     values = options_of(fields, "pcm") | {"stream": True}
     with in_their_names():
         # Trying the options on a word finds a mistake now, and has the voices loaded before the first text.
-        trial = await front.prepare(values | {"text": "Ready."})
+        template = await front.prepare(values | {"text": "Ready."})
     # A drawn seed holds until the next config.
-    return Config(values | {"seed": trial.seed}, trial, bool(incremental) and trial.model.takes_pieces, traceparent)
+    return Config(
+        values | {"seed": template.seed}, template, bool(incremental) and template.model.takes_pieces, traceparent
+    )

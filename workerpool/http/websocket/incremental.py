@@ -1,7 +1,6 @@
 """Speaks a reply as one request, which gets each word as it settles."""
 
 import asyncio
-import dataclasses
 import functools
 
 from workerpool.errors import Cancelled, TTSError
@@ -11,7 +10,6 @@ from workerpool.http.websocket.backlog import Reply
 from workerpool.http.websocket.outbox import Outbox
 from workerpool.messages import Voice
 from workerpool.pool import Prepared, Request
-from workerpool.pool.cutting import cut_into_jobs
 from workerpool.text import ScriptStream, Settled
 
 SLICES = 16  # How much of the waiting text is parsed at a time.
@@ -19,29 +17,31 @@ SLICES = 16  # How much of the waiting text is parsed at a time.
 
 class IncrementalSpeaker:
     def __init__(self, front: Front, outbox: Outbox, reply: Reply) -> None:
-        self._front, self._outbox, self._reply, self._trial = front, outbox, reply, reply.config.trial
-        self._script = ScriptStream(self._trial.options.voice, normalize=self._trial.options.normalize)
+        self._front, self._outbox, self._reply = front, outbox, reply
+        self._template = reply.config.template
+        self._script = ScriptStream(self._template.options.voice, normalize=self._template.options.normalize)
         self._dialogue = reply.config.new_dialogue(front)
         self._final = False  # All the text has been parsed.
         self._fault: Exception | None = None
 
     async def speak(self) -> None:
-        start: Prepared | TTSError | None
+        start: Prepared | TTSError | None = None
         try:
             settled, voices = await self._next_words()
-            start = await self._front.quick.run(self._prepare, settled, voices) if settled.passages else None
+            if settled.passages:
+                start = await self._front.quick.run(self._template.with_script, settled.passages, voices)
         except TTSError as error:
             start = error
         if start:
             call = Call(self._reply.config.traceparent)
-            await self._outbox.play(call, "", self._trial.encoding, functools.partial(self._send_audio, start, call))
+            await self._outbox.play(call, "", self._template.encoding, functools.partial(self._send_audio, start, call))
         while await self._reply.take(SLICES):  # A reply that failed or met `max_seconds` still ends at its commit.
             pass
 
     async def _send_audio(self, start: Prepared | TTSError, call: Call) -> str:
         if isinstance(start, TTSError):
             raise start
-        [request] = self._front.submit(start, call, continues=True, final=self._final)
+        [request] = self._front.submit(start, call, even_if_draining=True, final=self._final)
         feeding = asyncio.create_task(self._feed(request))
         try:
             async for chunk in self._front.encoded(request):
@@ -77,14 +77,3 @@ class IncrementalSpeaker:
 
     def _voices_of(self, settled: Settled) -> list[Voice]:
         return [self._front.pool.library.cast([self._dialogue.voice_of(who)])[0] for who in settled.speakers]
-
-    def _prepare(self, settled: Settled, voices: list[Voice]) -> Prepared:
-        """The words are already clean, and cleaning them again could change them, so they replace the trial's."""
-        trial = self._trial
-        return dataclasses.replace(
-            trial,
-            passages=cut_into_jobs(settled.passages, voices, trial.model, cut_turns=trial.options.normalize),
-            voices=voices,
-            labels=[voice.name for voice in voices],
-            text_bytes=sum(len(turn.text.encode()) for passage in settled.passages for turn in passage.turns),
-        )
