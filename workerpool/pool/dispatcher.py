@@ -39,8 +39,9 @@ class Dispatcher:
         """Accept all of a request's takes, or none. An idle pool refuses nothing: a retry would fare no better."""
         stream, queue = takes[0].is_stream, self.queue
         free = sum(worker.free_slots(stream=stream) for worker in self.workers if worker.decodes)
-        promised = sum(request.is_stream == stream for request in queue)  # They wait for a prefill worker, say.
-        must_wait = len(takes) - max(0, free - promised)
+        # Queued requests get the free slots first. One may be waiting for a prefill worker while a slot is free.
+        ahead = sum(request.is_stream == stream for request in queue)
+        must_wait = len(takes) - max(0, free - ahead)
         if must_wait > 0 and len(queue) + must_wait > self.settings.max_queue and self.requests:
             raise QueueFull(f"The queue is full, with {len(queue)} requests waiting. Try again shortly.")
         for request in takes:
@@ -122,16 +123,17 @@ class Dispatcher:
     def worker_died(self, worker: Worker, now: float, *, killed: bool) -> None:
         """Run its jobs again, unless a reader already has some of a job's audio, or two workers have died under it.
 
-        Suspects run apart, which is slow. When a worker is `killed` from outside, it takes a second death to make one.
+        A job that was in a crash is a suspect, and suspects run on separate workers to show which one is the cause.
+        That is slow, so after a worker is `killed` from outside, only a second death makes its jobs suspects.
         """
         lost = list(worker.jobs.values())
-        present = [job for _, job in lost if job.accepted]
-        in_both = [job for job in present if job.crashes]
-        given_up = [job for job in in_both if job.suspect or len(in_both) == 1]
-        guilty = [job for job in given_up if job.suspect or not killed]
+        accepted = [job for _, job in lost if job.accepted]
+        crashed_before = [job for job in accepted if job.crashes]
+        given_up = [job for job in crashed_before if job.suspect or len(crashed_before) == 1]
+        at_fault = [job for job in given_up if job.suspect or not killed]
         for request in {request for request, job in lost if job.accepted}:
             request.crashes += 1
-        for job in present:
+        for job in accepted:
             job.crashes += 1
             job.crashed_at = max(job.crashed_at, job.samples)  # It only grows, so reruns come to an end.
             job.suspect = job.crashes > 1 or not killed
@@ -140,7 +142,7 @@ class Dispatcher:
         for request, job in lost:
             if request.ended.is_set():  # By another of its jobs.
                 continue
-            if job in guilty:
+            if job in at_fault:
                 self._end(request, EngineError("Two workers died while making this request. Try another text."), now)
             elif job in given_up:
                 self._end(request, Unavailable("Two workers died under this request. Send it again."), now)
@@ -176,6 +178,7 @@ class Dispatcher:
         request.end(error, now, self._on_end)
 
     def _go_on(self, request: Request, now: float) -> None:
+        """After a job has finished or text has come: end the request if it is complete, and fill the free slots."""
         if request.jobs.ending:
             self._end(request, None, now)
         else:

@@ -36,7 +36,7 @@ class JobRecord:
 
     id: int
     passage: int  # An index into the request's passages.
-    expected: int  # Samples with its pause: the guard, until the job has finished.
+    expected: int  # Samples of its speech and pause. Until it finishes, its speech counts as the run-away guard.
     worker: int | None = None  # The id of the worker that holds it.
     accepted: bool = False
     admitted: bool = False
@@ -66,8 +66,8 @@ class Jobs:
         opening = [Passage([])] if prepared.passages[0].turns else []
         self._passages = opening + prepared.passages
         self._limit = _sample_limit(prepared.options.max_seconds)
-        self._started = self._joined = 1  # Passages that have had a record, and those whose speech is joined.
-        self._unjoined: collections.deque[JobRecord] = collections.deque()
+        self._joined = 1  # How many passages have their speech in the recording.
+        self._unjoined: collections.deque[JobRecord] = collections.deque()  # Records of the passages after those.
         self._unjoined_samples = 0  # The sum of their `expected`.
         self._joined_samples = 0
         self._joined_pause = 0  # How many samples of the last joined passage's pause have been added.
@@ -84,18 +84,18 @@ class Jobs:
         if waiting := [job for job in self.unfinished.values() if job.worker is None]:
             # Prefilled jobs go first, or their KV would keep an earlier job from being prefilled again.
             return next((job for job in waiting if job.prefilled), waiting[0])
-        if self._started == len(self._passages) or self._cut_short or (self._unjoined and self._is_stream):
+        index = self._joined + len(self._unjoined)
+        if index == len(self._passages) or self._cut_short or (self._unjoined and self._is_stream):
             return None
-        passage = self._passages[self._started]
+        passage = self._passages[index]
         guard = FRAME_SAMPLES * self._prepared.model.guard_frames(passage.turns)
         # Near the limit, wait to learn how much of it the earlier jobs leave.
         if self._unjoined and self._joined_samples + self._unjoined_samples + guard > self._limit:
             return None
-        job = JobRecord(next(_job_ids), self._started, guard + _pause_samples(passage))
+        job = JobRecord(next(_job_ids), index, guard + _pause_samples(passage))
         self.unfinished[job.id] = job
         self._unjoined.append(job)
         self._unjoined_samples += job.expected
-        self._started += 1
         return job
 
     def is_open(self, job: JobRecord) -> bool:
@@ -151,7 +151,7 @@ class Jobs:
         return tail
 
     def extend(self, tail: list[Passage], *, final: bool) -> None:
-        """Take the result of `cut_more`."""
+        """Replace the last passage with the result of `cut_more`."""
         self._passages[-1:], self.final = tail, final
         self._join()
 

@@ -14,10 +14,10 @@ class _Needs(NamedTuple):
 
     stream: bool
     prefill: bool  # It goes to a prefill worker.
-    extra: bool  # Its request already has a job at that stage.
+    extra: bool  # Its request already has another job running. For decode, only one on a decode worker counts.
     reserved: bool  # It is the next job of a stream that is playing.
-    suspect: bool
-    context: int  # The one that it was cut for.
+    suspect: bool  # Of causing a crash.
+    context: int  # The context length that its script was cut for.
 
 
 class Placement:
@@ -28,9 +28,9 @@ class Placement:
 
     def next(self) -> tuple[Request, JobRecord, Worker] | None:
         """The request with the fewest running jobs goes first, and among equals the oldest."""
-        kinds = {stream for stream in (False, True) if any(w.free_slots(stream=stream) for w in self._workers)}
-        waiting = [(r, job) for r in self._requests if r.is_stream in kinds and (job := r.jobs.next_job())]
-        unmet: set[_Needs] = set()
+        has_slots = {stream: any(w.free_slots(stream=stream) for w in self._workers) for stream in (False, True)}
+        waiting = [(r, job) for r in self._requests if has_slots[r.is_stream] and (job := r.jobs.next_job())]
+        unmet: set[_Needs] = set()  # No worker can take these, so later jobs with the same needs are skipped.
         for request, job in sorted(waiting, key=lambda pair: len(pair[0].jobs.running)):
             if (needs := self._needs(request, job)) not in unmet:
                 if able := self._able(needs):
@@ -50,6 +50,7 @@ class Placement:
         return _Needs(request.is_stream, prefill, extra, reserved, job.suspect, request.prepared.model.context)
 
     def _able(self, needs: _Needs) -> list[Worker]:
+        """The workers that may take such a job now."""
         ready = [worker for worker in self._workers if worker.decodes != needs.prefill and worker.state == "ready"]
         # A worker that became ready after the script was cut may have too small a context for it.
         context = min(needs.context, max((worker.context for worker in ready), default=0))
@@ -70,7 +71,7 @@ class Placement:
         return able if sum(worker.free_slots(stream=True) for worker in ready) > kept else []
 
     def _prefilled_ahead(self, needs: _Needs) -> int:
-        """Prefilled KV waits in this process, so prefill may run only a batch ahead of the decode workers."""
+        """How far prefill is ahead of decode. It is limited to a batch, since prefilled KV waits in this process."""
         requests = [request for request in self._requests if request.is_stream == needs.stream]
         if needs.extra:
             in_prefill = sum(len(worker.jobs) for worker in self._workers if not worker.decodes)

@@ -78,7 +78,7 @@ class Request:
         self.prompt_tokens = 0
         self.crashes = 0  # Workers that died while they had one of its jobs.
         self.processed_by: set[int] = set()  # The workers that have finished one of its jobs.
-        self.decoding = False  # From its first job's admission to decode, between jobs too, unless it is queued again.
+        self.decoding = False  # A decode worker has admitted one of its jobs. It stays true between jobs.
         self.cancel_wanted = False
         self.waiting_since: float | None = arrived  # None unless it is queued.
         self.paused_since: float | None = None
@@ -86,7 +86,7 @@ class Request:
         self._changed = Condition()
         self._appending = threading.Lock()
         self._audio = StreamBuffer() if self.is_stream else Spool()
-        self._playback_start = arrived  # As if its listener had played it with no underrun.
+        self._playback_start = arrived  # When playback would have begun, had it reached this point with no underrun.
         self.jobs = Jobs(prepared, self.seed, self._audio, final=final)
 
     # For the caller
