@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import parity
-from tests.engine.rig import Rig
+from tests.engine.rig import Rig, bfloat16_products
 from workerpool.engine.runtime import compilation
 from workerpool.model.layers import Norm
 
@@ -39,13 +39,14 @@ def test_nothing_compiles_while_serving_and_nothing_compiled_runs_eagerly():
     assert len(rig.endings) == 9
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
 
-    inside_regions = {"aten::addcmul", "aten::chunk"}
+    inside_regions = {"aten::chunk"}
     assert not inside_regions & operators_of_a_frame(rig)
     assert inside_regions <= operators_of_a_frame(Rig(parity.CHECKPOINT, parity.VOICES))
 
 
 def test_the_realtime_model_compiles_nothing_while_serving():
-    rig = Rig(parity.REALTIME_CHECKPOINT, parity.REALTIME_VOICES, no_compile=False)
+    with bfloat16_products():  # With no kernels of ours, the codec's blocks are compiled too.
+        rig = Rig(parity.REALTIME_CHECKPOINT, parity.REALTIME_VOICES, no_compile=False)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert rig.engine.ready.mode == "compiled"
     for count in range(1, 9):  # Batches of every size, with and without text, and any number of frames at once.

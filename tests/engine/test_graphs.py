@@ -61,6 +61,12 @@ def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, seqused_
     return attend(query[:, :, None], keys, values, mask, enable_gqa=enable_gqa)[:, :, 0]
 
 
+@pytest.fixture(autouse=True)
+def without_our_cpu_kernels(monkeypatch):
+    """As on a GPU. The tape would not see them."""
+    monkeypatch.setattr("workerpool.model.kernels.available", lambda: False)
+
+
 def capture(rig, how):
     return graphs.capture_frame(rig.family, Trial(rig.family, rig.settings.batch_per_worker, 2), True, how)
 

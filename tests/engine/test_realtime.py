@@ -76,7 +76,7 @@ def test_frames_are_decoded_several_at_once_but_the_first_alone(rig):
     assert sizes_of_audio(rig) == [1, 2, 4, 6, 6, 5]
 
 
-@pytest.mark.parametrize(("step_seconds", "most"), [(0.01, 6), (0.13, 1)])
+@pytest.mark.parametrize(("step_seconds", "most"), [(0.01, 6), (0.125, 1)])
 def test_a_listeners_frames_are_held_back_only_if_its_buffer_allows(rig, monkeypatch, step_seconds, most):
     def now():
         return step_seconds * sum(isinstance(event, Stats) for event in rig.events)

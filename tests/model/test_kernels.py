@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from workerpool.model import attention, kernels, panels
+from workerpool.model.codec import Block, KernelBlock
 from workerpool.model.formats import Linear, OneDnnFormat, PanelFormat, TorchFormat
 from workerpool.model.layers import FeedForward
 from workerpool.model.placement import Placement, cpu_has_bfloat16
-from workerpool.model.codec import Block, KernelBlock
 from workerpool.model.random import FULL_SIZE, RandomCheckpoint
 from workerpool.model.weights import Weights
 

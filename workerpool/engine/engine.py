@@ -25,8 +25,6 @@ class VibeVoiceEngine:
         self.ready, self.family, self.scheduler, self._prefill_only = ready, family, scheduler, prefill_only
         self.cache, self.slots = family.cache, family.slots
         self.sequences: dict[int, Sequence] = {}  # The oldest first.
-        self._not_admitted: set[Sequence] = set()  # As far as the front has been told.
-        self._not_prefilled: set[Sequence] = set()
         self._events: list[Event] = []
         self._stats_are_stale = False
         self._unobserved: list[tuple[int, float]] = []  # Rows and seconds of the steps since audio was last made.
@@ -39,17 +37,16 @@ class VibeVoiceEngine:
         sequence, now = self.family.sequence(msgspec.structs.replace(job, kv=None)), time.monotonic()
         self.sequences[job.id], sequence.served_at = sequence, now
         sequence.slot = self.slots.take(self.family.first_input(sequence))
-        self._not_admitted.add(sequence)
-        self._not_prefilled.add(sequence)
         if job.buffered_seconds:
             sequence.underrun_at = now + job.buffered_seconds
         if job.kv:
             sequence.saved_kv, sequence.lengths = io.BytesIO(job.kv), list(sequence.prompt_lengths)
-        if not sequence.limits.hold(needed := sequence.lengths_after(job.required_frames)):
+        if not (limits := sequence.limits).hold(needed := sequence.lengths_after(job.required_frames)):
             reason = (
-                f"A turn may need {needed[POSITIVE]:,} positions of the model's context, which has "
-                f"{sequence.limits.context:,}, and {sum(needed):,} of the worker's memory, which has "
-                f"{sequence.limits.capacity:,}. Split the turn, or raise --memory_per_worker."
+                f"A turn may need {needed[POSITIVE]:,} positions, and the context has {limits.context:,}. Split it."
+                if needed[POSITIVE] > limits.context
+                else f"A turn may need {sum(needed):,} positions of KV, and the worker has {limits.capacity:,}. "
+                "Split it, or raise --memory_per_worker."
             )
             self._end(sequence, Failed(job.id, reason, callers_fault=True))
 
@@ -123,11 +120,11 @@ class VibeVoiceEngine:
 
     def _report_progress(self) -> None:
         for job_id, sequence in list(self.sequences.items()):
-            if sequence.blocks and sequence in self._not_admitted:
-                self._not_admitted.remove(sequence)
+            if sequence.blocks and not sequence.reported_admitted:
+                sequence.reported_admitted = True
                 self._events.append(Admitted(job_id))
-            if sequence.blocks and sequence in self._not_prefilled and not sequence.prefill_left:
-                self._not_prefilled.remove(sequence)
+            if sequence.blocks and not sequence.reported_prefilled and not sequence.prefill_left:
+                sequence.reported_prefilled = True
                 tokens = sequence.prefix_lengths[POSITIVE] + len(sequence.tokens)
                 if self._prefill_only:
                     kv = self.cache.dump(sequence.blocks, sequence.prompt_lengths)
@@ -168,8 +165,6 @@ class VibeVoiceEngine:
 
     def _release(self, sequence: Sequence) -> None:
         del self.sequences[sequence.job.id]
-        self._not_admitted.discard(sequence)
-        self._not_prefilled.discard(sequence)
         self.slots.release(sequence.slot)
         if sequence.blocks:
             self.cache.free(sequence.blocks)

@@ -46,7 +46,7 @@ class Sequence(abc.ABC):
         self.saved_kv: IO[bytes] | None = None  # While it is swapped out, or on its way from a prefill worker.
         self.max_frames, self.frames = job.max_frames, 0
         self.pending: list[Any] = []  # Frames that are made and not yet sent, in the family's own form.
-        self.paused = self.stopped = False
+        self.paused = self.stopped = self.reported_admitted = self.reported_prefilled = False
         self.served_at = 0.0  # When it arrived, or last ran.
         self.underrun_at: float | None = None  # When its listener's buffer runs out. None before its first audio.
         self._random = torch.Generator("cpu").manual_seed(job.seed)

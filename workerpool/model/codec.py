@@ -81,7 +81,9 @@ class KernelBlock(nn.Module):
 
     def forward(self, x: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
         up, down = self.ffn.up, self.ffn.down
-        return panels.codec_block(x, history, self.vectors, self.eps, (up.packed, up.affine), (down.packed, down.affine))
+        return panels.codec_block(
+            x, history, self.vectors, self.eps, (up.packed, up.affine), (down.packed, down.affine)
+        )
 
 
 class Codec(nn.Module):

@@ -9,6 +9,7 @@ from workerpool.model.diffusion import DiffusionHead
 from workerpool.model.language import Embedding, Stack
 from workerpool.model.layers import Norm, connector
 from workerpool.model.weights import Weights
+from workerpool.units import FRAME_SAMPLES
 
 VOICE_LEVEL = 10 ** (-25 / 20)  # RMS
 Histories = list[Tensor]
@@ -21,7 +22,7 @@ class LongForm(nn.Module):
         language, hidden = config.language, config.language.hidden
         assert config.semantic
         self.embed = Embedding(weights, language)
-        self.control_embeddings = self.embed(control_ids)  # [4, hidden]
+        self.control_embeddings: Tensor = self.embed(control_ids)  # [4, hidden]
         # Only four tokens can be chosen, so only four rows of the output head are kept.
         self.control_head: Tensor = self.control_embeddings
         if not language.tied:
@@ -41,12 +42,6 @@ class LongForm(nn.Module):
     def control_logits(self, hidden: Tensor) -> Tensor:
         return (hidden[:, None] * self.control_head).sum(-1)  # Not a matmul, which a GPU may round to TF32.
 
-    def encode_voice(self, samples: Tensor, histories: Histories | None) -> tuple[Tensor, Histories]:
-        """The next piece of a voice [samples] -> embeddings [frames, hidden]. Only the last may end mid-frame."""
-        histories = histories or [samples.new_zeros(1, *shape) for shape in self.acoustic.history_shapes]
-        latents, histories = self.acoustic(samples[None, :, None], histories)
-        return self.acoustic_connector((latents[0] + self.bias) * self.scale), histories
-
     def decode(self, latent: Tensor, histories: Histories) -> tuple[Tensor, Tensor, Histories]:
         """[rows, latent] -> samples [rows, 3200], and the language model's next input [rows, hidden]."""
         split = len(self.decoder.layers)
@@ -56,7 +51,25 @@ class LongForm(nn.Module):
         return samples[:, :, 0], embedding, decoded + encoded
 
 
-def level_voice(samples: Tensor) -> Tensor:
-    samples = samples * VOICE_LEVEL / (samples.square().mean().sqrt() + 1e-6)
-    peak = samples.abs().max()
-    return samples / (peak + 1e-6) if peak > 1 else samples
+class VoiceEncoder:
+    """Turns one recording into inputs for the language model, a piece at a time."""
+
+    def __init__(self, model: LongForm, samples: Tensor) -> None:
+        samples = samples * VOICE_LEVEL / (samples.square().mean().sqrt() + 1e-6)
+        peak = samples.abs().max()
+        self._model, self._samples = model, samples / (peak + 1e-6) if peak > 1 else samples
+        self._histories = [model.scale.new_zeros(1, *shape) for shape in model.acoustic.history_shapes]
+        self.embeddings: list[Tensor] = []  # For each piece, [frames, hidden].
+
+    @property
+    def done(self) -> bool:
+        return not len(self._samples)
+
+    def encode(self, frames: int) -> int:
+        """Up to so many more frames. Returns how many there were."""
+        model, piece = self._model, self._samples[: frames * FRAME_SAMPLES]
+        latents, histories = model.acoustic(piece.to(model.scale.device)[None, :, None], self._histories)
+        self.embeddings.append(model.acoustic_connector((latents[0] + model.bias) * model.scale))
+        self._samples = self._samples[len(piece) :].clone()  # A view would keep them all in memory.
+        self._histories = [] if self.done else histories
+        return len(latents[0])

@@ -24,6 +24,16 @@ class Placement:
     def is_exact(self) -> bool:
         return self.format.is_exact and self.language_format.is_exact
 
+    def weight_bytes(self, checkpoint: Checkpoint) -> int:
+        language, saved = checkpoint.config.language, checkpoint.config.dtype
+        table, layers = language.vocabulary * language.hidden, language.layers * language.layer_weights
+        others = checkpoint.parameters - table * (1 if language.tied else 2) - layers  # A second table is never loaded.
+
+        def size(format: Format) -> int:
+            return format.suited_to(saved, language.hidden).stored.itemsize
+
+        return table * saved.itemsize + layers * size(self.language_format) + others * size(self.format)
+
 
 def choose_placement(settings: Settings, device: torch.device, sharers: int, checkpoint: Checkpoint) -> Placement:
     dtype: torch.dtype = checkpoint.config.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)

@@ -1,6 +1,7 @@
 """What the engine needs from a model."""
 
 import abc
+from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -10,7 +11,9 @@ from workerpool.engine.kv_cache import KVCache
 from workerpool.engine.sequence import Limits, Sequence
 from workerpool.engine.slots import Slots
 from workerpool.messages import Capabilities, Job
+from workerpool.model.diffusion import DiffusionHead
 
+Piece = Callable[..., tuple[Tensor, ...]]  # A part of a frame.
 S = TypeVar("S", bound=Sequence)
 
 
@@ -68,7 +71,7 @@ class Batch(NamedTuple):
             max(each.job.steps for each in rows),
         )
 
-    def denoise(self, head: nn.Module, hidden: Tensor, solver: object) -> Tensor:
+    def denoise(self, head: DiffusionHead, hidden: Tensor, solver: Piece) -> Tensor:
         """[rows, 2 branches, hidden] -> [rows, latent]"""
         latent: Tensor = head(self.noise, hidden, self.cfg_scale, self.steps, self.most_steps, solver)
         return latent

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workerpool.engine.families.family import Batch, Family, to_pcm
+from workerpool.engine.families.family import Batch, Family, Piece, to_pcm
 from workerpool.engine.families.voice_prefix import VoicePrefixes
 from workerpool.engine.kv_cache import KVCache, Lengths
 from workerpool.engine.sequence import NEGATIVE, POSITIVE, Limits, Sequence
@@ -23,8 +23,6 @@ from workerpool.units import FRAME_SAMPLES
 CONTROLS_PER_TURN, SPARE_CONTROLS = 16, 64
 SPEAKERS = 4
 NOT_FINITE = -1  # In place of a control token.
-
-Piece = Callable[..., tuple[Tensor, ...]]
 
 
 class Pieces(NamedTuple):

@@ -4,30 +4,21 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
-from torch import Tensor
 
 from workerpool.engine.kv_cache import KVCache, Prefix
 from workerpool.engine.sequence import POSITIVE
 from workerpool.messages import Voice
 from workerpool.model import attention, prompt
-from workerpool.model.longform import Histories, LongForm, level_voice
+from workerpool.model.longform import LongForm, VoiceEncoder
 from workerpool.model.tokenizer import Control, Tokenizer
-from workerpool.units import FRAME_SAMPLES
 
 MOST_FRAMES = 16  # Of a recording at a time, since a frame's activations are large.
 TOKENS_PER_FRAME = 2  # Encoding a frame takes about as long as prefilling so many tokens.
 
 
-@dataclass(eq=False)
-class _Recording:
-    samples: Tensor  # Those that are left to encode.
-    embeddings: list[Tensor]
-    histories: Histories | None = None
-
-
 @dataclass
 class _Progress:
-    recordings: list[_Recording]
+    recordings: list[VoiceEncoder]
     tokens: int = 0  # Prefilled so far.
 
 
@@ -36,7 +27,7 @@ class VoicePrefixes:
         self._model, self._tokenizer, self._cache = model, tokenizer, cache
         # A recording stays encoded while any prefix with it is cached, ready for other sets of voices.
         self._progress: WeakKeyDictionary[Prefix, _Progress] = WeakKeyDictionary()
-        self._recordings: WeakValueDictionary[str, _Recording] = WeakValueDictionary()
+        self._recordings: WeakValueDictionary[str, VoiceEncoder] = WeakValueDictionary()
 
     def ids(self, voices: list[Voice]) -> list[int]:
         return prompt.prefix_ids(self._tokenizer, [voice.positions for voice in voices])
@@ -47,8 +38,8 @@ class VoicePrefixes:
             self._progress[prefix] = _Progress(list(map(self._recording, voices)))
         progress, kv = self._progress[prefix], self._cache.kv
         for recording in progress.recordings:
-            if len(recording.samples):
-                return TOKENS_PER_FRAME * self._encode(recording, min(MOST_FRAMES, max(1, tokens // TOKENS_PER_FRAME)))
+            if not recording.done:
+                return TOKENS_PER_FRAME * recording.encode(min(MOST_FRAMES, max(1, tokens // TOKENS_PER_FRAME)))
         ids = self.ids(voices)
         inputs = self._model.embed(ids)
         is_frame = torch.tensor(ids) == self._tokenizer.control_ids[Control.FRAME]
@@ -60,17 +51,8 @@ class VoicePrefixes:
         prefix.filled = progress.tokens == len(ids)
         return len(piece)
 
-    def _recording(self, voice: Voice) -> _Recording:
+    def _recording(self, voice: Voice) -> VoiceEncoder:
         if not (recording := self._recordings.get(voice.digest)):
-            samples = level_voice(torch.frombuffer(bytearray(voice.data), dtype=torch.float32))
-            recording = self._recordings[voice.digest] = _Recording(samples, [])
+            samples = torch.frombuffer(bytearray(voice.data), dtype=torch.float32)
+            recording = self._recordings[voice.digest] = VoiceEncoder(self._model, samples)
         return recording
-
-    def _encode(self, recording: _Recording, frames: int) -> int:
-        piece = recording.samples[: frames * FRAME_SAMPLES].to(self._cache.kv.device)
-        embeddings, recording.histories = self._model.encode_voice(piece, recording.histories)
-        recording.embeddings.append(embeddings)
-        recording.samples = recording.samples[len(piece) :]
-        if not len(recording.samples):
-            recording.samples, recording.histories = torch.empty(0), None
-        return len(embeddings)

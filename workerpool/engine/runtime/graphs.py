@@ -7,7 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from workerpool.engine.families.longform import LongFormFamily, Piece, Pieces
+from workerpool.engine.families.family import Piece
+from workerpool.engine.families.longform import LongFormFamily, Pieces
 from workerpool.engine.runtime.compilation import check_close
 from workerpool.engine.runtime.trial import Trial
 from workerpool.errors import one_line

@@ -27,7 +27,7 @@ def kv_shape(start: Start, placement: Placement, checkpoint: Checkpoint, slots: 
     # Free memory means nothing while other workers are loading onto the same card.
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" and start.sharers == 1 else total
     allowed = asked or int(USABLE * free / start.sharers)
-    weights = _weight_bytes(checkpoint, placement) // (start.sharers if placement.shared_folder else 1)
+    weights = placement.weight_bytes(checkpoint) // (start.sharers if placement.shared_folder else 1)
     working = _working_bytes(config, settings.batch_per_worker)
     block_size = 256 if device.type == "cuda" else 16  # FlashAttention takes no smaller block.
     block_values = config.kv_layers * 2 * block_size * language.kv_heads * language.head_size
@@ -45,14 +45,6 @@ def kv_shape(start: Start, placement: Placement, checkpoint: Checkpoint, slots: 
     if not asked:
         blocks = min(blocks, (slots * POSITIONS_PER_SLOT + 2 * language.context + CACHED_POSITIONS) // block_size)
     return config.kv_layers, 2, blocks, block_size, language.kv_heads, language.head_size
-
-
-def _weight_bytes(checkpoint: Checkpoint, placement: Placement) -> int:
-    language, saved = checkpoint.config.language, checkpoint.config.dtype
-    table, layers = language.vocabulary * language.hidden, language.layers * language.layer_weights
-    others = checkpoint.parameters - table * (1 if language.tied else 2) - layers  # A second table is never loaded.
-    formats = (each.suited_to(saved, language.hidden) for each in (placement.language_format, placement.format))
-    return table * saved.itemsize + sum(n * f.stored.itemsize for n, f in zip((layers, others), formats, strict=True))
 
 
 def _working_bytes(config: Config, batch: int) -> int:

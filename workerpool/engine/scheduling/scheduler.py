@@ -62,7 +62,7 @@ class Scheduler:
 
         def decode(rows: list[Sequence]) -> Decode:
             self._note_run(State.DECODE, rows := rows[: self.batch], now)
-            return Decode(rows, SAFETY * buffered / self.decode.seconds(len(rows)))
+            return Decode(rows, SAFETY * (buffered / self.decode.seconds(len(rows)) - 1))
 
         # Work that does not fit in the spare time waits for the buffers to grow, and only listeners may pass it.
         for first in ordered[:1] + [each for each in ordered if each in held][:1]:
