@@ -41,7 +41,8 @@ EXCUSED = {
     ("cluster.md", "sudo useradd"): "needs root",
     ("deployment.md", "systemctl"): "needs root and systemd",
     ("monitoring.md", "OTEL_EXPORTER"): "installs packages, and serves until it is stopped",
-    ("performance.md", "tools.bench "): "is a benchmark",
+    ("performance.md", "--peer_frames"): "is a benchmark",
+    ("performance.md", "--model realtime"): "is a benchmark",
     ("sizing.md", "bench_front"): "is a benchmark",
 }
 
