@@ -11,8 +11,8 @@ import uuid
 import msgspec
 
 from tests.pool.puppets import LONG_FORM
-from tests.support import Daemon, until
-from workerpool.http import HttpSettings, serving
+from tests.support import Daemon, Reply, until
+from workerpool.http import HttpSettings, WorkCut, serving
 from workerpool.messages import Accepted, Admitted, Append, Audio, Cancel, Died, Finished, Job, Prefilled, Ready
 from workerpool.pool import Pool
 from workerpool.settings import Settings
@@ -33,7 +33,10 @@ class Stage(Daemon):
     def __init__(self, prompted=True, warm=True, capabilities=LONG_FORM, **flags):
         self.capabilities = capabilities
         front = {name: flags.pop(name) for name in HttpSettings.__struct_fields__ if name in flags}
+        if isinstance(front.get("api_key"), str):
+            front["api_key"] = (front["api_key"],)
         self._http = HttpSettings(port=0, **front)
+        self.cut = None  # What the drain raised.
         self._prompted, self._starts_warm = prompted, warm
         self._jobs, self._events = queue.Queue(), queue.Queue()
         self.commands = []
@@ -45,9 +48,12 @@ class Stage(Daemon):
         urls = queue.Queue()
 
         async def serve():
-            async with serving(self.pool, self._http) as url:
-                urls.put(url)
-                await asyncio.to_thread(self.leave.wait)
+            try:
+                async with serving(self.pool, self._http) as url:
+                    urls.put(url)
+                    await asyncio.to_thread(self.leave.wait)
+            except WorkCut as cut:
+                self.cut = cut
 
         self.thread = threading.Thread(target=lambda: asyncio.run(serve()), daemon=True)
         self.thread.start()
@@ -63,6 +69,14 @@ class Stage(Daemon):
         self.leave.set()
         self.thread.join()
 
+    def drain(self):
+        self.leave.set()
+        until(lambda: self.pool.status != "ok")
+
+    def drained(self) -> WorkCut | None:
+        until(lambda: not self.thread.is_alive())
+        return self.cut
+
     def get_ready(self, mode="eager"):
         self.say(Ready(os.getpid(), "cpu", mode, self.capabilities))
 
@@ -77,6 +91,13 @@ class Stage(Daemon):
 
     def end(self, job, ending="stop"):
         self.say(Finished(job.id, ending, []))
+
+    def crash(self):
+        """The worker dies, and the next one is ready as soon as it starts."""
+        before = self.pool.health().worker_states[0].restarts
+        self.say(Died("it crashed"))
+        until(lambda: self.pool.health().worker_states[0].restarts > before)
+        self.get_ready()
 
     def await_cancel(self, job):
         until(lambda: Cancel(job.id) in self.commands)
@@ -114,6 +135,11 @@ def ask(server, path="/tts", headers=None, **body) -> http.client.HTTPConnection
     return connection
 
 
+def reply_to(connection) -> Reply:
+    response = connection.getresponse()
+    return Reply(response.status, response.headers, response.read())
+
+
 def multipart(**fields: bytes) -> tuple[bytes, dict[str, str]]:
     boundary = uuid.uuid4().hex
     head = '--{}\r\nContent-Disposition: form-data; name="{}"\r\n\r\n'
@@ -130,4 +156,6 @@ def problem(reply, status) -> dict:
     error = reply.json["error"]
     assert error.keys() == {"message", "type", "param", "code"}
     assert ("Retry-After" in reply.headers) == (status in (429, 503))
+    if status < 500:
+        assert reply.headers["x-should-retry"] == (None if status == 429 else "false")
     return error

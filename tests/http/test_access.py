@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from tests.http.stage import UPGRADE, Stage, problem
@@ -71,3 +73,18 @@ def test_a_rebound_name_is_refused_only_without_a_key(keyless, keyed, host):
 @pytest.mark.parametrize("host", ["localhost:8000", "LOCALHOST", "[::1]:8000", "127.0.0.2", "TTS.example:443"])
 def test_local_and_allowed_names_pass(keyless, host):
     assert keyless.call("/tts", HI, {"Host": host}).status == 200
+
+
+def test_every_key_is_accepted_and_no_part_of_one():
+    with Stage(prompted=False, api_key=("one,two", "three")) as stage:
+        keys = "one,two", "three", "one", "two", "t", "one,two,three"
+        statuses = [stage.call("/tts", HI, {"Authorization": f"Bearer {key}"}).status for key in keys]
+    assert statuses == [200, 200, 401, 401, 401, 401]
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_the_unspecified_ipv6_address_takes_ipv4_too():
+    with Stage(host="::", api_key="sesame") as stage:
+        for host in "127.0.0.1", "[::1]":
+            stage.url = f"http://{host}:{stage.port}"
+            assert stage.call("/ready").status == 200

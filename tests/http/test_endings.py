@@ -6,23 +6,10 @@ import socket
 
 import pytest
 
-from tests.http.stage import FRAME, Stage, ask, problem
-from tests.support import Reply, until
+from tests.http.stage import FRAME, Stage, ask, problem, reply_to
+from tests.support import until
 from workerpool.messages import Audio, Failed, Pause
 from workerpool.pool import Request
-
-
-def reply_to(connection) -> Reply:
-    response = connection.getresponse()
-    return Reply(response.status, response.headers, response.read())
-
-
-def cut_body(connection) -> bytes:
-    response = connection.getresponse()
-    assert response.status == 200
-    with pytest.raises(http.client.IncompleteRead) as raised:
-        response.read()
-    return raised.value.partial
 
 
 @pytest.mark.parametrize("options", [{}, {"stream": True}, {"n": 2, "response": "json"}], ids=str)
@@ -94,18 +81,25 @@ def test_a_failure_before_any_audio_is_a_plain_error(options):
         assert problem(reply_to(connection), 500)["message"] == "It broke."
 
 
-@pytest.mark.parametrize("guard", [False, True])
-def test_a_stream_that_is_cut_short_is_aborted(guard):
+@pytest.mark.parametrize("ending", ["failed", "length", "early"])
+@pytest.mark.parametrize("sse", [False, True])
+def test_a_stream_that_is_cut_short_is_aborted(ending, sse):
     with Stage() as stage:
-        plain = ask(stage, text="Hi.", stream=True, format="pcm")
-        jobs = [stage.job()]
-        sse = ask(stage, "/v1/audio/speech", input="Hi.", stream_format="sse")
-        for job in [*jobs, stage.job()]:
-            stage.begin(job)
-            stage.end(job, "length") if guard else stage.say(Failed(job.id, "It broke."))
-        assert cut_body(plain) == FRAME
-        last = json.loads(cut_body(sse).rpartition(b"data: ")[2])
-        assert last["finish_reason"] == "length" if guard else last["error"]["message"] == "It broke."
+        form = "sse" if sse else "audio"
+        connection = ask(stage, "/v1/audio/speech", input="Hi there.", response_format="pcm", stream_format=form)
+        stage.begin(job := stage.job())
+        response = connection.getresponse()
+        stage.say(Failed(job.id, "It broke.")) if ending == "failed" else stage.end(job, ending)
+        with pytest.raises(http.client.IncompleteRead) as raised:
+            response.read()
+    if sse:
+        last = json.loads(raised.value.partial.rpartition(b"data: ")[2])
+        assert (last["type"], last["error"]["code"]) == (
+            "error",
+            "engine_error" if ending == "failed" else "cut_speech",
+        )
+    else:
+        assert raised.value.partial == FRAME
 
 
 def test_without_chunks_an_abort_is_a_reset():
@@ -118,12 +112,32 @@ def test_without_chunks_an_abort_is_a_reset():
             client.makefile("rb").read()
 
 
-def test_a_whole_reply_reports_the_guard():
+def test_a_whole_reply_that_keeps_running_away_is_an_error():
     with Stage() as stage:
-        connection = ask(stage, text="Hi.")
-        stage.begin(job := stage.job())
-        stage.end(job, "length")
-        assert reply_to(connection).headers["X-Finish-Reason"] == "length"
+        connection = ask(stage, text="Hi there.")
+        for _ in range(3):
+            stage.begin(job := stage.job())
+            stage.end(job, "length")
+        assert problem(reply_to(connection), 500)["code"] == "cut_speech"
+
+
+def test_the_spool_refuses_what_cannot_fit_and_is_freed_by_every_ending():
+    text = "Hi. [pause 30s] Ho."  # A file of 1.4 MiB.
+    with Stage(spool_quota="2MiB", batch_per_worker=4) as stage:
+        problem(stage.tts(text, n=8, response="json"), 413)
+        for hangs_up in True, False, False:
+            connection = ask(stage, text=text)
+            jobs = [stage.job(), stage.job()]
+            problem(stage.tts(text), 429)
+            if hangs_up:
+                connection.close()
+                stage.await_cancel(jobs[0])
+                continue
+            for job in jobs:
+                stage.begin(job)
+                stage.end(job)
+            assert reply_to(connection).status == 200
+            stage.health()  # By its answer, the other handler has returned.
 
 
 def test_a_stalled_reader_pauses_its_request_and_loses_nothing():
@@ -151,27 +165,6 @@ def test_a_stalled_reader_is_dropped_and_holds_up_no_drain(stream):
         until(lambda: not stage.thread.is_alive())
         with pytest.raises((ConnectionResetError, http.client.IncompleteRead)):
             (response or connection.getresponse()).read()
-
-
-def test_a_drain_waits_for_a_slow_reader_of_a_finished_reply():
-    with Stage() as stage:
-        connection = ask(stage, text="Hi.", format="pcm")
-        stage.begin(job := stage.job(), frames=1500)
-        stage.end(job)
-        until(lambda: stage.pool.health().total_processed)
-        stage.leave.set()
-        until(lambda: stage.call("/ready").status == 503)
-        problem(stage.tts("Late."), 503)
-        assert reply_to(connection).body == 1500 * FRAME
-        until(lambda: not stage.thread.is_alive())
-
-
-def test_work_that_outlasts_the_drain_gets_an_error():
-    with Stage(drain_timeout=0.1) as stage:
-        connection = ask(stage, text="Hi.")
-        stage.job()
-        stage.leave.set()
-        problem(reply_to(connection), 503)
 
 
 def test_connections_are_limited_and_idle_ones_closed(monkeypatch):

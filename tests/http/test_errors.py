@@ -56,7 +56,7 @@ def test_each_mistake_has_its_status_and_a_hint(stage, path, body, headers, stat
     "rest",
     [
         b"Transfer-Encoding: chunked\r\n\r\nZanzibar\r\n",
-        b"Content-Encoding: gzip\r\nContent-Length: 99\r\n\r\nZanzibar is not compressed",
+        b"Content-Encoding: gzip\r\nConnection: close\r\nContent-Length: 26\r\n\r\nZanzibar is not compressed",
         b"Zanzibar is not a header\r\n\r\n",
     ],
     ids=["chunks", "gzip", "header"],

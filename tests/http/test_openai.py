@@ -2,12 +2,17 @@
 
 import asyncio
 import base64
+import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import soundfile
 
 from tests.http.sound import runs, said
+from tests.http.stage import Stage
+from workerpool.messages import Accepted, Failed
 
 TEXT = "Every word, the last one too"
 FORMATS = ["mp3", "opus", "aac", "flac", "wav", "pcm"]
@@ -29,7 +34,7 @@ def test_async_streams_at_once(daemon):
     async def speak(client, format):
         create = client.audio.speech.with_streaming_response.create
         async with create(model="any", voice="b", input=f"{TEXT} {format}", response_format=format) as reply:
-            assert reply.headers["Transfer-Encoding"] == "chunked"
+            assert ("Content-Length" in reply.headers) == (format == "flac")
             return b"".join([chunk async for chunk in reply.iter_bytes()])
 
     async def speak_all():
@@ -37,6 +42,45 @@ def test_async_streams_at_once(daemon):
             return await asyncio.gather(*(speak(client, format) for format in FORMATS))
 
     assert list(map(said, asyncio.run(speak_all()), FORMATS)) == [f"{TEXT} {format}" for format in FORMATS]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("stream", [False, True])
+def test_stream_is_honoured(client, format, stream):
+    reply = client.audio.speech.create(
+        model="x", voice="a", input="Hi.", response_format=format, extra_body={"stream": stream}
+    )
+    assert ("Content-Length" in reply.response.headers, said(reply.content, format)) == (not stream, "Hi.")
+
+
+@pytest.mark.parametrize(("format", "options"), [("flac", {}), ("wav", {"stream": False})])
+def test_a_saved_file_has_its_length(client, format, options):
+    reply = client.audio.speech.create(model="x", voice="a", input=TEXT, response_format=format, extra_body=options)
+    samples, rate = soundfile.read(io.BytesIO(reply.content))
+    assert len(samples) / rate == pytest.approx(float(reply.response.headers["X-Audio-Duration"]), abs=0.001)
+    assert b"\xff\xff\xff\xff" not in reply.content[:44]
+
+
+@pytest.mark.parametrize("fault", ["engine", "crashes", "loading"])
+def test_the_sdk_sends_again_only_what_may_then_work(fault, monkeypatch):
+    monkeypatch.setattr(openai.OpenAI, "_calculate_retry_timeout", lambda *_, **__: 0)
+    sent = []
+    with (
+        Stage(warm=fault != "loading") as stage,
+        openai.DefaultHttpxClient(event_hooks={"request": [sent.append]}) as http,
+        ThreadPoolExecutor() as threads,
+    ):
+        client = openai.OpenAI(base_url=f"{stage.url}/v1", api_key="none", http_client=http, timeout=30)
+        call = threads.submit(client.audio.speech.create, model="x", voice="alloy", input="Hi.")
+        if fault == "engine":
+            stage.say(Failed(stage.job().id, "It broke."))
+        elif fault == "crashes":
+            stage.say(Accepted(stage.job().id))
+            stage.crash()
+            stage.say(Accepted(stage.job().id))
+            stage.crash()
+        assert isinstance(call.exception(), openai.InternalServerError)
+    assert len(sent) == (3 if fault == "loading" else 1)
 
 
 def test_defaults_and_extras(client):

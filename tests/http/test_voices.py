@@ -11,10 +11,9 @@ from tests.http.stage import Stage, ask, multipart, problem
 from tests.support import REALTIME_READBACK, TONES, Daemon, heard, until
 
 
-def upload(daemon, name, sample, consent="Mine."):
-    return daemon.call(
-        "/v1/audio/voices", *multipart(name=name.encode(), audio_sample=sample, consent=consent.encode())
-    )
+def upload(daemon, name, sample, consent="Mine.", query="", **more):
+    form = multipart(name=name.encode(), audio_sample=sample, consent=consent.encode(), **more)
+    return daemon.call(f"/v1/audio/voices{query}", *form)
 
 
 def recording(tone, format="WAV", rate=24000):
@@ -36,6 +35,18 @@ def test_add_use_replace_and_remove(daemon, tones):
     assert daemon.call(f"/v1/audio/voices/{quote(name)}", method="DELETE").json == {"id": name, "deleted": True}
     assert names(daemon) == before
     problem(daemon.tts("Hi.", voice=name), 400)
+
+
+def test_a_taken_name_is_refused_or_its_voice_is_kept(tmp_path):
+    with Stage(voices=tmp_path) as stage:
+        assert upload(stage, "ann", recording("a"), "First.", replace=b"false").json == {"id": "ann", "name": "ann"}
+        before = {file.name: file.read_bytes() for file in tmp_path.glob("ann.*")}
+        for refusal in {"replace": b"false"}, {"query": "?replace=false"}:
+            assert problem(upload(stage, "ann", recording("b"), **refusal), 409)["code"] == "name_taken"
+        assert problem(upload(stage, "ann", recording("b"), replace=b"never"), 400)["param"] == "replace"
+        kept = tmp_path / upload(stage, "ann", recording("b"), "Second.").json["replaced"]
+    assert {file.name: file.read_bytes() for file in kept.iterdir()} == before
+    assert before["ann.consent.txt"] == b"First."
 
 
 @pytest.mark.parametrize(

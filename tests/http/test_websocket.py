@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from tests.http.socket_client import CANCEL, COMMIT, DONE, Client, audio, config, converse, events, kinds, text
 from tests.http.sound import runs, said
 from tests.http.stage import FRAME, Stage, problem
-from tests.support import until
 from workerpool.messages import Failed
 
 
@@ -126,18 +125,23 @@ def test_a_hang_up_frees_the_slot():
         stage.await_cancel(job)
 
 
-def test_a_failed_or_cut_sentence_is_reported_and_the_rest_goes_on():
+@pytest.mark.parametrize(("fault", "code"), [("failed", "engine_error"), ("length", "cut_speech")])
+def test_a_failed_sentence_ends_its_reply_and_the_next_reply_is_spoken(fault, code):
     with Stage() as stage, Client(stage) as client:
-        client.send(config(), text("One. Two. Three."), DONE)
-        stage.say(Failed(stage.job().id, "It broke."))
-        for ending in "length", "stop":
-            stage.begin(job := stage.job())
-            stage.end(job, ending)
-        items = list(client)
-    [error] = events(items, "error")
-    assert (error["message"], error["sentence_index"], error["error"]["code"]) == ("It broke.", 0, "engine_error")
-    assert [done["finish_reason"] for done in events(items, "audio.done")] == ["error", "length", "stop"]
-    assert (items[-1]["finish_reason"], audio(items)) == ("error", 2 * FRAME)
+        client.send(config(), text("One. Two. Three. "))
+        stage.begin(one := stage.job())
+        stage.begin(two := stage.job())
+        client.until("audio")
+        stage.say(Failed(one.id, "It broke.")) if fault == "failed" else stage.end(one, fault)
+        error, done = client.until("audio.done")
+        stage.await_cancel(two)
+        client.send(text("Four. "), COMMIT, text("Next."), DONE)
+        stage.begin(following := stage.job())
+        stage.end(following)
+        rest = list(client)
+    assert (error["sentence_index"], error["error"]["code"], done["finish_reason"]) == (0, code, "error")
+    assert kinds(rest) == ["input.committed", "audio.start", "audio", "audio.done", "session.done"]
+    assert (following.turns[0].text, rest[-1]["finish_reason"], audio(rest)) == ("Next.", "error", FRAME)
 
 
 def test_a_sentence_that_finds_the_queue_full_asks_again_in_its_turn():
@@ -155,13 +159,13 @@ def test_a_sentence_that_finds_the_queue_full_asks_again_in_its_turn():
         assert list(client)[-1]["finish_reason"] == "stop"
 
 
-def test_a_drain_finishes_begun_text_and_closes_idle_sockets():
+def test_a_drain_finishes_begun_text_and_closes_idle_sockets(monkeypatch):
+    monkeypatch.setattr("workerpool.http.websocket.session.IDLE_SECONDS", 120)
     with Stage(prompted=False) as stage, Client(stage) as talking, Client(stage) as idle:
         talking.send(config(), text("One. Tw"))
         talking.until("audio.done")
-        stage.leave.set()
-        assert [item["error"]["code"] for item in idle] == ["unavailable"]
-        until(lambda: stage.call("/ready").status == 503)
+        stage.drain()
+        assert ([item["error"]["code"] for item in idle], idle.socket.close_code) == (["unavailable"], 1001)
         talking.send(text("o. Three."), DONE)
         assert list(talking)[-1] == {"type": "session.done", "total_sentences": 3, "finish_reason": "stop"}
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tests.audio.mirror import mirror  # noqa: F401 (a fixture)
 from tests.audio.models import REALTIME
 from tests.http.socket_client import CANCEL, COMMIT, DONE, Client, config, converse, events, kinds, text
-from tests.http.stage import Stage
+from tests.http.stage import Stage, ask, problem
 from tests.pool.puppets import ONE_SPEAKER
 from tests.support import until
 from workerpool.http.websocket.backlog import MAX_REPLIES
@@ -82,8 +82,8 @@ def test_a_cancel_or_a_hang_up_frees_an_open_replys_slot(stage):
     assert second.turns[0].text == "Three"
 
 
-@pytest.mark.parametrize(("fault", "ending"), [("worker", "error"), ("pause", "error"), ("guard", "length")])
-def test_a_reply_that_ends_early_takes_its_text_with_it(stage, fault, ending):
+@pytest.mark.parametrize("fault", ["worker", "pause", "guard"])
+def test_a_reply_that_ends_early_takes_its_text_with_it(stage, fault):
     with Client(stage) as client:
         client.send(INCREMENTAL, text("One "))
         stage.begin(job := stage.job())
@@ -100,9 +100,9 @@ def test_a_reply_that_ends_early_takes_its_text_with_it(stage, fault, ending):
         stage.begin(second := stage.job())
         finish(stage, second)
         rest = list(client)
-    codes = {"worker": ["engine_error"], "pause": ["invalid_request"], "guard": []}
+    codes = {"worker": ["engine_error"], "pause": ["invalid_request"], "guard": ["cut_speech"]}
     assert [error["error"]["code"] for error in errors] == codes[fault]
-    assert (done["finish_reason"], rest[-1]["finish_reason"], second.turns[0].text) == (ending, ending, "Two")
+    assert (done["finish_reason"], rest[-1]["finish_reason"], second.turns[0].text) == ("error", "error", "Two")
     assert kinds(rest) == ["input.committed", "audio.start", "audio", "audio.done", "session.done"]
 
 
@@ -117,7 +117,8 @@ def test_replies_with_a_bad_start_or_nothing_to_say(stage):
 
 
 @in_both_modes
-def test_a_drain_finishes_a_begun_reply_and_closes_sockets_between_replies(options):
+def test_a_drain_finishes_a_begun_reply_and_closes_sockets_between_replies(options, monkeypatch):
+    monkeypatch.setattr("workerpool.http.websocket.session.IDLE_SECONDS", 120)
     with Stage(prompted=False, capabilities=ONE_SPEAKER) as stage, Client(stage) as talking, Client(stage) as idle:
         idle.send(options, text("One."), COMMIT)
         idle.until("input.committed")
@@ -128,6 +129,81 @@ def test_a_drain_finishes_a_begun_reply_and_closes_sockets_between_replies(optio
         talking.send(text("o.\nSpeaker 2: Three."), COMMIT)
         *_, done, committed, error = talking
     assert (done["finish_reason"], committed["type"], error["error"]["code"]) == ("stop", REPLY[-1], "unavailable")
+
+
+@in_both_modes
+@pytest.mark.parametrize("rest", ["", "Two."])
+def test_a_drain_speaks_what_an_idle_reply_holds_and_closes_it(options, rest, monkeypatch):
+    monkeypatch.setattr("workerpool.http.websocket.session.IDLE_SECONDS", 0.05)
+    with Stage(prompted=False, capabilities=ONE_SPEAKER) as stage, Client(stage) as client:
+        client.send(options, text(f"One. {rest}"))
+        client.until("audio")
+        stage.drain()
+        *_, done, error = client
+        assert (done["finish_reason"], error["error"]["code"], client.socket.close_code) == (
+            "stop",
+            "unavailable",
+            1001,
+        )
+        assert stage.drained() is None
+    said = [text_of(stage, job)[0] for job in stage.commands if isinstance(job, Job)]
+    assert " ".join(said) == f"One. {rest}".strip()
+
+
+def test_a_drain_takes_no_new_reply_and_says_so(stage):
+    with Client(stage) as client:
+        client.send(config(), text("One."), COMMIT)
+        job = stage.job()
+        stage.drain()
+        client.send(text("Two."), DONE)
+        catch_up(client)
+        stage.begin(job)
+        stage.end(job)
+        assert (kinds(client)[-3:], client.socket.close_code) == (["audio.done", "input.committed", "error"], 1001)
+
+
+@in_both_modes
+def test_with_the_queue_full_it_waits_for_room_and_loses_nothing(options):
+    with Stage(capabilities=ONE_SPEAKER, batch_per_worker=1, max_queue=0) as stage, contextlib.ExitStack() as exits:
+        for _ in range(2):
+            exits.callback(ask(stage, text="Other.", stream=True).close)
+        others = [stage.job(), stage.job()]
+        problem(stage.tts("Refused.", stream=True), 429)
+        client = exits.enter_context(Client(stage))
+        client.send(options, text("One. Two. Three."), DONE)
+        client.until("audio.start")
+        assert kinds(catch_up(client)) == ["error"]
+        stage.begin(others[0])
+        stage.end(others[0])
+        said = []
+        while " ".join(said) != "One. Two. Three.":
+            stage.begin(job := stage.job())
+            finish(stage, job)
+            said.append(text_of(stage, job)[0])
+        items = list(client)
+    assert (events(items, "error"), items[-1]["finish_reason"]) == ([], "stop")
+
+
+def test_a_sentence_outwaits_the_queue_timeout_while_others_make_progress():
+    with Stage(batch_per_worker=1, queue_timeout=100) as stage, contextlib.ExitStack() as exits:
+        submit = stage.pool.submit
+        for _ in range(2):
+            exits.callback(ask(stage, text="Other.", stream=True).close)
+        others = [stage.job(), stage.job()]
+        for job in others:
+            stage.begin(job)
+        until(lambda: stage.health()["active"] == 2)
+        stage.pool.submit = lambda prepared, id, arrived, *args, **more: submit(
+            prepared, id, arrived - 200, *args, **more
+        )
+        client = exits.enter_context(Client(stage))
+        client.send(config(), text("One."), DONE)
+        until(lambda: stage.health()["queue_size"] == 1)
+        problem(stage.tts("As old, but not begun.", stream=True), 503)
+        stage.end(others[0])
+        stage.begin(job := stage.job())
+        stage.end(job)
+        assert list(client)[-1]["finish_reason"] == "stop"
 
 
 def test_silence_closes_an_open_reply_but_not_a_committed_one(stage):

@@ -148,6 +148,25 @@ def test_an_uploaded_voice_needs_consent_and_then_speaks(page, daemon):
         daemon.call("/v1/audio/voices/mine", method="DELETE")
 
 
+def test_a_voice_is_replaced_only_on_request(page, daemon, tones):
+    theirs = tones / "taken.wav"
+    theirs.write_bytes(before := (tones / "b.wav").read_bytes())  # After the page has read the list.
+    try:
+        page.click("#open-add-voice")
+        sample = as_wav(voice_sample(TONES["d"], seconds=1.5))
+        page.set_input_files("#sample-file", {"name": "taken.wav", "mimeType": "audio/wav", "buffer": sample})
+        page.check("#consent")
+        page.click("#add-voice")
+        expect(page.locator("#voice-error")).to_contain_text("There is a voice called taken")
+        assert theirs.read_bytes() == before
+        page.check("#replace")
+        page.click("#add-voice")
+        expect(page.locator("#voice-note")).to_contain_text("replaced/taken/")
+        assert heard(daemon.tts("Me.", voice="taken").body) == [("d", "Me.")]
+    finally:
+        daemon.call("/v1/audio/voices/taken", method="DELETE")
+
+
 def test_a_voice_can_be_recorded(page, daemon):
     page.click("#open-add-voice")
     page.evaluate(_COUNT_RECORDED)

@@ -29,7 +29,7 @@ class Access:
         if not (local or http.api_key or http.allow_anonymous):
             raise SetupError(f"--host {http.host} lets other machines in; add --api_key KEY, or --allow_anonymous")
         self._keyless = {route.resource for route in keyless}
-        self._key = _digest(http.api_key) if http.api_key else None
+        self._keys = [_digest(key) for key in http.api_key]
         self._origins = {_canonical(origin) for origin in http.cors_origin}
         # A page whose own name is rebound to 127.0.0.1 is same-origin with us. Only its Host gives it away.
         self._hosts = set(map(host_name, http.allowed_host)) if local and not http.api_key else None
@@ -67,13 +67,14 @@ class Access:
             raise Forbidden("The server does not answer to this Host. Add it with --allowed_host, or set --api_key.")
 
     def _check_key(self, request: web.Request) -> None:
-        if self._key is None:
+        if not self._keys:
             return
         scheme, _, key = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
         if scheme.lower() != "bearer":
             raise Unauthorized("This server needs its key. Send the header `Authorization: Bearer KEY`.")
-        if not hmac.compare_digest(_digest(key.strip()), self._key):
-            raise Unauthorized("The key is wrong. Send the one that the server was started with.")
+        sent = _digest(key.strip())
+        if not any(hmac.compare_digest(sent, known) for known in self._keys):
+            raise Unauthorized("The key is wrong. Send one that the server was started with.")
 
 
 def _digest(key: str) -> bytes:

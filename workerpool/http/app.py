@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import errno
 import functools
-import logging
 import os
+import socket
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import hdrs, web
@@ -14,12 +15,11 @@ from workerpool.errors import InvalidRequest, SetupError, Unavailable
 from workerpool.http import openai, openapi, playground, status, tts, voices, websocket
 from workerpool.http.access import Access
 from workerpool.http.connection import Connection, break_off, connection_of
-from workerpool.http.errors import error_reply, explain
+from workerpool.http.drain import Drain
+from workerpool.http.errors import drop_tracebacks, error_reply, explain
 from workerpool.http.front import CALL, FRONT, Call, Front
-from workerpool.http.settings import HttpSettings
+from workerpool.http.settings import HttpSettings, is_any_ipv6
 from workerpool.pool import Pool
-
-log = logging.getLogger("workerpool")
 
 BACKLOG = 2048
 LAST_WORDS_SECONDS = 1  # For telling callers that the server has stopped under them.
@@ -31,7 +31,8 @@ Route = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 async def serving(pool: Pool, http: HttpSettings) -> AsyncIterator[str]:
     """Open the port, start the pool, and yield the URL while the model loads.
 
-    Leaving the block drains, and then stops the pool. Leaving it by an exception skips the drain.
+    Leaving the block drains, stops the pool, and raises WorkCut if accepted work was not finished.
+    Leaving it by an exception skips the drain.
     """
     front, connections = Front(pool, http), set[Connection]()
     runner = web.AppRunner(_application(front), handler_cancellation=True, shutdown_timeout=LAST_WORDS_SECONDS)
@@ -40,27 +41,27 @@ async def serving(pool: Pool, http: HttpSettings) -> AsyncIterator[str]:
     assert server is not None
     server.request_handler = functools.partial(_answer, front, server.request_handler)
     listener = await _listen(http, lambda: Connection(server, front, connections))
-    loop, deadline = asyncio.get_running_loop(), 0.0
+    drain = None
     try:
         pool.start()
         host, port = listener.sockets[0].getsockname()[:2]
         yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        deadline = loop.time() + http.drain_timeout
-        pool.drain()
-        front.draining.set_result(None)
-        if not await _until(lambda: not front.unfinished, deadline):
-            log.warning("The drain ran out of time, with %d requests unfinished", front.unfinished)
+        drain = Drain(front)
+        await drain.wait_for(lambda: front.unfinished)
     finally:
         listener.close()
         await asyncio.to_thread(pool.stop)
-        await _until(lambda: not front.unfinished, loop.time() + LAST_WORDS_SECONDS)
+        await _wait_briefly(lambda: not front.unfinished)
         for connection in list(connections):
             connection.force_close()  # It still sends what it holds.
-        await _until(lambda: not connections, max(deadline, loop.time() + LAST_WORDS_SECONDS))
+        await _wait_briefly(lambda: not connections)
+        if drain:
+            await drain.wait_for(lambda: len(connections))
         for connection in list(connections):
             connection.reset()
         await runner.cleanup()
         front.close()
+    drain.check()
 
 
 def _application(front: Front) -> web.Application:
@@ -75,8 +76,12 @@ def _application(front: Front) -> web.Application:
 
 
 async def _listen(http: HttpSettings, connection: Callable[[], Connection]) -> asyncio.Server:
+    loop = asyncio.get_running_loop()
     try:
-        return await asyncio.get_running_loop().create_server(connection, http.host, http.port, backlog=BACKLOG)
+        if is_any_ipv6(http.host) and socket.has_dualstack_ipv6():  # asyncio's own socket would refuse IPv4.
+            both = socket.create_server((http.host, http.port), family=socket.AF_INET6, dualstack_ipv6=True)
+            return await loop.create_server(connection, sock=both, backlog=BACKLOG)
+        return await loop.create_server(connection, http.host, http.port, backlog=BACKLOG)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         if number == errno.EADDRINUSE:
@@ -95,10 +100,12 @@ async def _answer(front: Front, route: Route, request: web.BaseRequest) -> web.S
         if request.headers.get(hdrs.EXPECT, "").lower() not in ("", "100-continue"):
             raise InvalidRequest("The only Expect that is known is 100-continue. Check the request's headers.")
         reply = await route(request)
-    except ConnectionError:
-        raise asyncio.CancelledError from None  # The hang-up was noticed by a read or a write first.
+    except (ConnectionError, asyncio.CancelledError) as hang_up:  # A read or a write may notice it first.
+        drop_tracebacks(hang_up)
+        raise asyncio.CancelledError from None
     except Exception as raised:
         error = explain(raised, call.id)
+        drop_tracebacks(raised)
         front.refuse(call, error)
         if request.writer.output_size:
             break_off(request)
@@ -107,8 +114,14 @@ async def _answer(front: Front, route: Route, request: web.BaseRequest) -> web.S
         reply.headers.update(call.headers)  # `_label` sees only what has been through the router.
         if isinstance(raised, web.HTTPMethodNotAllowed):
             reply.headers[hdrs.ALLOW] = raised.headers[hdrs.ALLOW]
-    if surplus:
+    finally:
+        front.bodies.release(call.id)
+    # A client that was never told to continue sends no body, and its next request would be taken for one.
+    if surplus or (hdrs.EXPECT in request.headers and not request.content.is_eof()):
         reply.force_close()
+    # A proxy that can resend only by status asks to be told which refusals cost nothing.
+    if reply.status == 503 and not call.accepted and request.headers.get("X-Resend-Status") == "425":
+        reply.set_status(425)
     return reply
 
 
@@ -116,7 +129,7 @@ async def _label(request: web.Request, response: web.StreamResponse) -> None:
     response.headers.update(request[CALL].headers)
 
 
-async def _until(condition: Callable[[], bool], deadline: float) -> bool:
-    while not condition() and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110 - only at shutdown
+async def _wait_briefly(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + LAST_WORDS_SECONDS
+    while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110 - only at shutdown
         await asyncio.sleep(0.01)
-    return condition()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import struct
+from collections.abc import Callable
 from typing import Any, cast
 
 from aiohttp import HttpVersion11, StreamReader, web
@@ -17,6 +18,7 @@ MAX_URL_BYTES = 256 * 1024
 MAX_HEADER_BYTES = 16 * 1024
 # Left to itself the kernel buffers megabytes, and a reader at playback speed would look stalled for minutes.
 SEND_BUFFER_BYTES = 64 * 1024
+READ_BUFFER_BYTES = 64 * 1024
 SURPLUS_SECONDS = 2  # How long a connection past the limit has to ask for its 503.
 
 
@@ -30,7 +32,10 @@ class Connection(web.RequestHandler):
             access_log=None,  # type: ignore[arg-type]  # A URL can hold the user's text.
             max_line_size=MAX_URL_BYTES,
             max_field_size=MAX_HEADER_BYTES,
+            auto_decompress=False,  # It would inflate on the event loop, even a body that has been refused.
+            read_bufsize=READ_BUFFER_BYTES,
         )
+        self.admit: Callable[[int], bool] | None = None  # Asked about each read; what it refuses is dropped.
         self._front, self._others = front, others
         self._socket: asyncio.Transport | None = None  # aiohttp lets go of its own before the last bytes are out.
         self._stall: asyncio.TimerHandle | None = None
@@ -45,11 +50,14 @@ class Connection(web.RequestHandler):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._others.discard(self)
+        self.admit = None  # It refers back to this connection.
         if self._stall:
             self._stall.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self.admit and not self.admit(len(data)):
+            return
         super().data_received(data)
         # aiohttp queues a fault inside a body as the next request, and leaves the body's reader waiting for more.
         # Nothing public shows that queue. Should it go, such a body waits for --client_timeout, and a test fails.
@@ -65,6 +73,7 @@ class Connection(web.RequestHandler):
 
     def resume_writing(self) -> None:
         super().resume_writing()
+        self._front.sends += 1
         if self._stall:
             self._stall.cancel()
 

@@ -49,6 +49,12 @@ def explain(error: Exception, request_id: str) -> TTSError:
     return TTSError(f"The server met a fault of its own. Its log has the details under request {request_id}.")
 
 
+def drop_tracebacks(error: BaseException | None) -> None:
+    """A traceback's frames hold the body, in cycles that the garbage collector may not visit for hours."""
+    while error:
+        error.__traceback__, error = None, error.__context__
+
+
 def problem_of(error: TTSError) -> Problem:
     return Problem(_unicode(error.message), error.type, error.param and _unicode(error.param), error.code)
 
@@ -59,6 +65,8 @@ def json_reply(body: object, status: int = 200) -> web.Response:
 
 def error_reply(error: TTSError) -> web.Response:
     reply = json_reply(Failure(problem_of(error)), error.status)
+    if not error.retryable:
+        reply.headers["x-should-retry"] = "false"  # OpenAI's SDKs would send a 409 or a 5xx twice more.
     if error.status in (429, 503):
         reply.headers[hdrs.RETRY_AFTER] = "1" if error.status == 429 else "5"
     elif error.status == 401:

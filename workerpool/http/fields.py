@@ -1,24 +1,23 @@
 """A request's options, out of its query string and its body."""
 
-import asyncio
 import codecs
 import contextlib
 import re
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import parse_qsl
 
 import msgspec
-from aiohttp import BodyPartReader, hdrs, web
-from aiohttp.http import HttpProcessingError
+from aiohttp import hdrs, web
 
-from workerpool.errors import InvalidRequest, TooLarge
+from workerpool.errors import InvalidRequest
+from workerpool.http.bodies import read_body
 from workerpool.http.front import FRONT
+from workerpool.http.multipart import MAX_FIELDS, parts_of
 from workerpool.options import MAX_TEXT_BYTES
 from workerpool.text import decode_text
 
 MAX_BODY_BYTES = 8 * MAX_TEXT_BYTES  # JSON can take six bytes to write one.
-MAX_FIELDS = 64
 TEXT_TOO_LARGE = "The body is over 8 MiB; split the text into parts of at most 1 MiB."
 
 _FORM = "application/x-www-form-urlencoded"
@@ -32,35 +31,18 @@ async def read_options(request: web.Request) -> dict[str, Any]:
     """From the query string, and from JSON, a form or plain text."""
     front, query = request.app[FRONT], request.rel_url.raw_query_string
     pairs = await front.parse(len(query), _form, query.encode(errors="surrogateescape"))
-    if request.content_type == "multipart/form-data":
-        for name, part in await read_parts(request, MAX_BODY_BYTES, TEXT_TOO_LARGE):
-            pairs.append((name, await front.parse(len(part), _text, part, None)))
-    elif body := await _read_body(request):
-        kind = request.content_type if hdrs.CONTENT_TYPE in request.headers else None
-        pairs += await front.parse(len(body), _body, body, kind, request.charset)
+    if body := await read_body(request, MAX_BODY_BYTES, TEXT_TOO_LARGE):
+        if request.content_type == "multipart/form-data":
+            pairs += await front.parse(len(body), _multipart, body, request.headers[hdrs.CONTENT_TYPE])
+        else:
+            kind = request.content_type if hdrs.CONTENT_TYPE in request.headers else None
+            pairs += await front.parse(len(body), _body, body, kind, request.charset)
     return merge(pairs)
 
 
 async def read_json(request: web.Request) -> dict[str, Any]:
-    body = await _read_body(request)
+    body = await read_body(request, MAX_BODY_BYTES, TEXT_TOO_LARGE)
     return await request.app[FRONT].parse(len(body), json_object, body)
-
-
-async def read_parts(request: web.Request, limit: int, too_large: str) -> list[tuple[str, bytes]]:
-    """The fields of a multipart form."""
-    parts: list[tuple[str, bytes]] = []
-    async with _reading(request, limit, too_large):
-        reader = await request.multipart()
-        while (part := await reader.next()) is not None:
-            if not isinstance(part, BodyPartReader) or not part.name or len(parts) == MAX_FIELDS:
-                raise InvalidRequest(f"Send a form of at most {MAX_FIELDS} fields, each with a name and none nested.")
-            data = bytearray()
-            while not part.at_eof():
-                data += await part.read_chunk(2**16)
-                if request.content.total_bytes > limit:
-                    raise TooLarge(too_large)
-            parts.append((part.name, bytes(data)))
-    return parts
 
 
 def json_object(data: bytes | str) -> dict[str, Any]:
@@ -83,29 +65,8 @@ def merge(pairs: Pairs) -> dict[str, Any]:
     return values
 
 
-async def _read_body(request: web.Request) -> bytes:
-    body = bytearray()
-    async with _reading(request, MAX_BODY_BYTES, TEXT_TOO_LARGE):
-        async for chunk in request.content.iter_any():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise TooLarge(TEXT_TOO_LARGE)
-    return bytes(body)
-
-
-@contextlib.asynccontextmanager
-async def _reading(request: web.Request, limit: int, too_large: str) -> AsyncIterator[None]:
-    if (request.content_length or 0) > limit:
-        raise TooLarge(too_large)
-    seconds = request.app[FRONT].http.client_timeout
-    try:
-        async with asyncio.timeout(seconds):
-            yield
-    except TimeoutError:
-        raise InvalidRequest(f"The body did not arrive within {seconds:g} s. Check its Content-Length.") from None
-    # aiohttp's multipart reader has no one error for bad input.
-    except (web.RequestPayloadError, HttpProcessingError, ValueError, LookupError, RuntimeError, AssertionError):
-        raise InvalidRequest("The body does not match its Content-Type or its encoding. Check both.") from None
+def _multipart(body: bytes, content_type: str) -> Pairs:
+    return [(name, _text(part, None)) for name, part in parts_of(body, content_type)]
 
 
 def _body(body: bytes, kind: str | None, charset: str | None) -> Pairs:

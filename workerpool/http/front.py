@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from workerpool.errors import TTSError, Unavailable
+from workerpool.errors import QueueFull, TTSError, Unavailable
+from workerpool.http.budget import BodyBudget
 from workerpool.http.downloads import run_with_voices
 from workerpool.http.lane import Lane
 from workerpool.http.settings import HttpSettings
@@ -46,16 +47,19 @@ class Front:
         self.pool, self.http = pool, http
         self.draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.unfinished = 0  # Accepted work whose reply is not yet written: what a drain waits for.
+        self.sends = 0  # How often a slow client has taken more of its reply: progress, to a drain.
+        self.bodies = BodyBudget()
         cores = os.cpu_count() or 1
         self.quick = Lane("requests", threads=8)
         self.streams = Lane("streams", threads=cores)
         self.files = Lane("files", threads=max(2, cores // 4))
         self.uploads = Lane("uploads", threads=2, backlog=16)
+        self.compressed = Lane("compressed bodies", threads=1)
         # Parsing holds the GIL, so a second thread would only take it from the event loop.
         self._scripts = Lane("long texts", threads=1, backlog=max(16, pool.settings.max_queue))
 
     def close(self) -> None:
-        for lane in self.quick, self.streams, self.files, self.uploads, self._scripts:
+        for lane in self.quick, self.streams, self.files, self.uploads, self.compressed, self._scripts:
             lane.close()
 
     def check_open(self) -> None:
@@ -72,14 +76,27 @@ class Front:
         lane = self._scripts if size > LONG_TEXT else self.quick
         return await run_with_voices(lane, lambda: self.pool.prepare(Options.checked(values)))
 
-    def submit(
-        self, prepared: Prepared, call: Call, *, even_if_draining: bool = False, final: bool = True
-    ) -> list[Request]:
+    def submit(self, prepared: Prepared, call: Call, *, in_session: bool = False, final: bool = True) -> list[Request]:
+        """A WebSocket's text is accepted work already, so neither a drain nor a long queue ends it."""
         takes = self.pool.submit(
-            prepared, call.id, call.arrived, call.traceparent, even_if_draining=even_if_draining, final=final
+            prepared,
+            call.id,
+            call.arrived,
+            call.traceparent,
+            even_if_draining=in_session,
+            patient=in_session,
+            final=final,
         )
         call.accepted = True
+        self.bodies.release(call.id)  # From here --max_queue bounds the text.
         return takes
+
+    async def submit_when_room(self, prepared: Prepared, call: Call, *, final: bool = True) -> Request:
+        """Queue a WebSocket's sentence or reply, which its client cannot send again."""
+        while True:
+            with contextlib.suppress(QueueFull):
+                return self.submit(prepared, call, in_session=True, final=final)[0]
+            await self.pool.wait_for_room()
 
     @contextlib.asynccontextmanager
     async def speaking(self, values: Mapping[str, Any], call: Call) -> AsyncIterator[list[Request]]:
@@ -90,7 +107,7 @@ class Front:
                 yield takes
             finally:
                 for take in takes:
-                    take.cancel()
+                    take.close()
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:

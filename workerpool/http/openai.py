@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from workerpool.errors import InvalidRequest, RanAway, TTSError
+from workerpool.errors import InvalidRequest, TTSError
+from workerpool.http.bodies import continue_later
 from workerpool.http.errors import json_reply, problem_of
 from workerpool.http.fields import read_json
 from workerpool.http.front import CALL, FRONT
@@ -45,19 +46,27 @@ def in_their_names() -> Iterator[None]:
         raise
 
 
-@routes.post("/v1/audio/speech")
+@routes.post("/v1/audio/speech", expect_handler=continue_later)
 async def speech(request: web.Request) -> web.StreamResponse:
-    front, body = request.app[FRONT], await read_json(request)
-    if (stream_format := body.get("stream_format") or "audio") not in STREAM_FORMATS:
-        raise InvalidRequest("Bad value for stream_format: use audio or sse.", param="stream_format")
-    values = options_of(body, "mp3")
-    values["stream"] = stream_format == "sse" or values.get("response") != "json"
+    front, (values, stream_format) = request.app[FRONT], _speech_of(await read_json(request))
     with in_their_names():
         async with front.speaking(values, request[CALL]) as takes:
             if stream_format == "sse":
                 events = _events(takes[0], front.encoded(takes[0]))
                 return await send_stream(request, takes[0], events, "text/event-stream")
             return await send_audio(request, takes)
+
+
+def _speech_of(body: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    """The options and the `stream_format`. The rest of the body is not kept while the request runs."""
+    if (stream_format := body.get("stream_format") or "audio") not in STREAM_FORMATS:
+        raise InvalidRequest("Bad value for stream_format: use audio or sse.", param="stream_format")
+    values = options_of(body, "mp3")
+    if stream_format == "sse" or values.get("response") == "json":
+        values["stream"] = stream_format == "sse"
+    # A streamed FLAC has no length in its header, and libsndfile cannot read such a file.
+    values.setdefault("stream", values["format"] != "flac")
+    return values, stream_format
 
 
 async def _events(take: Request, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -67,7 +76,7 @@ async def _events(take: Request, chunks: AsyncIterator[bytes]) -> AsyncIterator[
         async for chunk in chunks:
             yield _delta(chunk)
     except TTSError as error:
-        yield _done(take) if isinstance(error, RanAway) else _event("error", error=problem_of(error))
+        yield _event("error", error=problem_of(error))
         raise
     yield _done(take)
 

@@ -11,7 +11,7 @@ from workerpool.audio.formats import FORMATS
 from workerpool.http.errors import Failure, json_reply
 from workerpool.http.openai import STREAM_FORMATS, THEIR_NAMES
 from workerpool.http.replies import Takes
-from workerpool.http.voices import UPLOAD_FIELDS, Voice, Voices
+from workerpool.http.voices import UPLOAD_FIELDS, AddedVoice, Voices
 from workerpool.options import Options
 from workerpool.pool.pool import Health
 
@@ -22,6 +22,7 @@ Schema = dict[str, Any]
 _STRING: Schema = {"type": "string"}
 _BINARY: Schema = {"type": "string", "contentMediaType": "application/octet-stream"}
 _OBJECT: Schema = {"type": "object"}
+_REPLACE: Schema = {"type": "boolean", "default": True, "description": "False makes a taken name a 409."}
 _HEADERS = {
     "X-Request-Id": ("string", "Names the request in the server's log."),
     "X-Seed": ("integer", "The seed of the first take."),
@@ -30,7 +31,7 @@ _HEADERS = {
     "X-TTFB-Ms": ("integer", "From arrival to the first audio made."),
     "X-Audio-Duration": ("number", "Seconds of audio. Whole replies only."),
     "X-Gen-Time": ("number", "Seconds from the start of work to its end. Whole replies only."),
-    "X-Finish-Reason": ("string", "`stop`, or `length` if a limit cut the audio. Whole replies only."),
+    "X-Finish-Reason": ("string", "`stop`, or `length` if `max_seconds` cut the audio. Whole replies only."),
 }
 
 
@@ -41,7 +42,7 @@ async def openapi(_: web.Request) -> web.Response:
 
 @functools.cache
 def _document() -> Schema:
-    types = Options, Takes, Health, Voice, Voices, Failure
+    types = Options, Takes, Health, AddedVoice, Voices, Failure
     (options, takes, health, voice, voices, failure), schemas = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
@@ -65,7 +66,7 @@ def _document() -> Schema:
     tts["responses"]["200"]["headers"] = speech["responses"]["200"]["headers"] = headers
     socket = operation("A WebSocket: text in as it is written, audio out", {})
     socket["responses"] = {"101": {"description": "Send session.config."}, "default": socket["responses"]["default"]}
-    parts = dict.fromkeys(UPLOAD_FIELDS, _STRING) | {"audio_sample": _BINARY}
+    parts = dict.fromkeys(UPLOAD_FIELDS, _STRING) | {"audio_sample": _BINARY, "replace": _REPLACE}
     upload = {"multipart/form-data": _OBJECT | {"properties": parts, "required": UPLOAD_FIELDS}}
     name = {"name": "name", "in": "path", "required": True, "schema": _STRING}
     return {
@@ -93,7 +94,8 @@ def _document() -> Schema:
 
 
 def _speech(options: dict[str, Schema]) -> Schema:
-    fields = {THEIR_NAMES.get(name, name): schema for name, schema in options.items() if name != "stream"}
+    fields = {THEIR_NAMES.get(name, name): schema for name, schema in options.items()}
+    fields["stream"] = {"type": "boolean", "description": "Send audio as it is made. Default: true, except for flac."}
     fields["response_format"] = fields["response_format"] | {"default": "mp3"}
     fields["stream_format"] = {"enum": STREAM_FORMATS, "default": "audio"}
     fields["model"] = fields["instructions"] = {"description": "Accepted, with no effect."}

@@ -114,7 +114,8 @@ async def _save(front: Front, take: Request, files: contextlib.ExitStack) -> _Sa
     try:
         seconds = await lane.run(take.save, file)
     except OSError as error:
-        raise EngineError(f"The reply could not be spooled to disk: {error.strerror}. Use stream=true.") from None
+        message = f"The reply could not be spooled to disk: {error.strerror}. Use stream=true."
+        raise EngineError(message, retryable=True) from None
     return _Saved(take, file, file.seek(0, 2), seconds)
 
 

@@ -15,11 +15,15 @@ _HOST = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+)(:\d+)?", re.IGNORECASE)
 
 
 class HttpSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    host: Annotated[str, doc("Address to listen on. Beyond loopback it needs --api_key or --allow_anonymous.")] = (
-        "127.0.0.1"
-    )
+    host: Annotated[
+        str, doc("Address to listen on; `::` takes IPv4 too. Beyond loopback it needs --api_key or --allow_anonymous.")
+    ] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), doc("Port to listen on; 0 picks a free one.")] = 8000
-    api_key: Annotated[str | None, doc("Bearer key for all but /health, /ready and the playground's files.")] = None
+    api_key: Annotated[
+        tuple[str, ...],
+        doc("Bearer key for all but /health, /ready and the playground's files. Repeat it to accept several."),
+        Meta(extra={"commas": False}),  # A comma is part of a key.
+    ] = ()
     allow_anonymous: Annotated[bool, doc("Serve other machines without a key.")] = False
     cors_origin: Annotated[
         tuple[str, ...], doc("Web origins that may call the server, comma-separated or repeated; `*` is any.")
@@ -27,12 +31,17 @@ class HttpSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     allowed_host: Annotated[
         tuple[str, ...], doc("Further Host names for a keyless loopback server behind a proxy.")
     ] = ()
-    drain_timeout: Annotated[Seconds, doc("Seconds that accepted work gets to finish after SIGTERM.")] = 60
+    drain_timeout: Annotated[
+        Seconds | None,
+        doc("Most seconds that accepted work gets to finish after SIGTERM. Default: as long as it makes progress."),
+    ] = None
     client_timeout: Annotated[Seconds, doc("Seconds that a client may take over a request, or stay idle.")] = 300
     max_connections: Annotated[Count, doc("Most open connections; past it, 503.")] = 4096
 
     def __post_init__(self) -> None:
-        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+        if isinstance(self.api_key, str):  # Each of its letters would be a key.
+            raise TypeError("api_key is a tuple of keys")
+        if not all(re.fullmatch(r"[!-~]+", key) for key in self.api_key):
             raise SetupError("--api_key: use one or more printable ASCII characters, without spaces", param="api_key")
         for origin in self.cors_origin:
             if not _ORIGIN.fullmatch(origin):
@@ -54,3 +63,8 @@ def is_loopback(name: str) -> bool:
         return ipaddress.ip_address(name).is_loopback
     except ValueError:
         return name == "localhost"
+
+
+def is_any_ipv6(name: str) -> bool:
+    """Whether it is `::`, however that is spelled."""
+    return ":" in name and not name.strip(":0")

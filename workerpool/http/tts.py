@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from workerpool.http.bodies import continue_later
 from workerpool.http.fields import read_options
 from workerpool.http.front import CALL, FRONT
 from workerpool.http.replies import send_audio
@@ -9,7 +10,7 @@ from workerpool.http.replies import send_audio
 routes = web.RouteTableDef()
 
 
-@routes.post("/tts")
+@routes.post("/tts", expect_handler=continue_later)
 async def tts(request: web.Request) -> web.StreamResponse:
     async with request.app[FRONT].speaking(await read_options(request), request[CALL]) as takes:
         return await send_audio(request, takes)

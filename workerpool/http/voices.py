@@ -1,23 +1,33 @@
 """The voice library over HTTP."""
 
 import msgspec
-from aiohttp import web
+from aiohttp import hdrs, web
 
-from workerpool.audio import MAX_SAMPLE_BYTES
+from workerpool.audio import MAX_SAMPLE_BYTES, VoiceLibrary
 from workerpool.errors import InvalidRequest
+from workerpool.http.bodies import continue_later, read_body
 from workerpool.http.errors import json_reply
-from workerpool.http.fields import merge, read_parts
+from workerpool.http.fields import merge
 from workerpool.http.front import FRONT
+from workerpool.http.multipart import parts_of
 
 routes = web.RouteTableDef()
 
 UPLOAD_FIELDS = ("name", "audio_sample", "consent")
 MAX_UPLOAD_BYTES = MAX_SAMPLE_BYTES + 2**20
+_WANTED = "Send multipart/form-data with name, audio_sample and consent."
+_TOO_LARGE = "The sample is over 25 MiB; cut it to about 30 seconds."
 
 
 class Voice(msgspec.Struct):
     id: str
     name: str
+
+
+class AddedVoice(Voice, omit_defaults=True):
+    """`replaced` is the subfolder of the library that now holds what had this name."""
+
+    replaced: str | None = None
 
 
 class Voices(msgspec.Struct):
@@ -31,20 +41,31 @@ async def list_voices(request: web.Request) -> web.Response:
     return json_reply(Voices([Voice(name, name) for name in names]))
 
 
-@routes.post("/v1/audio/voices")
+@routes.post("/v1/audio/voices", expect_handler=continue_later)
 async def add_voice(request: web.Request) -> web.Response:
-    front, wanted = request.app[FRONT], "Send multipart/form-data with name, audio_sample and consent."
+    front = request.app[FRONT]
     if request.content_type != "multipart/form-data":
-        raise InvalidRequest(wanted)
-    form = merge(await read_parts(request, MAX_UPLOAD_BYTES, "The sample is over 25 MiB; cut it to about 30 seconds."))
+        raise InvalidRequest(_WANTED)
+    front.check_open()
+    body = await read_body(request, MAX_UPLOAD_BYTES, _TOO_LARGE, upload=True)
+    query = [("replace", value.encode(errors="replace")) for value in request.query.getall("replace", ())]
+    front.check_open()  # Again, as a drain does not wait for an upload that is still arriving.
+    with front.working():
+        added = await front.uploads.run(_add, front.pool.library, body, request.headers[hdrs.CONTENT_TYPE], query)
+    return json_reply(added)
+
+
+def _add(library: VoiceLibrary, body: bytes, content_type: str, query: list[tuple[str, bytes]]) -> AddedVoice:
+    form = merge([*query, *parts_of(body, content_type)])
     for field in UPLOAD_FIELDS:
         if field not in form:
-            raise InvalidRequest(f"{field} is missing. {wanted}", param=field)
+            raise InvalidRequest(f"{field} is missing. {_WANTED}", param=field)
     name, consent = (form[field].decode(errors="surrogateescape") for field in ("name", "consent"))
-    front.check_open()
-    with front.working():
-        await front.uploads.run(front.pool.library.add, name, form["audio_sample"], consent)
-    return json_reply(Voice(name, name))
+    try:
+        replace = msgspec.convert(form.get("replace", b"true").decode(), bool, strict=False)
+    except (msgspec.ValidationError, UnicodeError):
+        raise InvalidRequest("Bad value for replace: use true or false.", param="replace") from None
+    return AddedVoice(name, name, library.add(name, form["audio_sample"], consent, replace))
 
 
 @routes.delete("/v1/audio/voices/{name:[^/]+}")

@@ -1,13 +1,16 @@
 """GET /v1/audio/speech/stream: text in as it is written, audio out as it is made.
 
-client ─► session ─► backlog of replies ─► by_sentence or incremental ─► outbox ─► client
+client ─► inbox ─► session ─► backlog of replies ─► by_sentence or incremental ─► outbox ─► client
 """
 
 from aiohttp import web
 
 from workerpool.errors import InvalidRequest
+from workerpool.http.connection import connection_of
 from workerpool.http.fields import MAX_BODY_BYTES
 from workerpool.http.front import CALL, FRONT
+from workerpool.http.websocket.inbox import Inbox
+from workerpool.http.websocket.outbox import Outbox
 from workerpool.http.websocket.session import Session
 
 routes = web.RouteTableDef()
@@ -27,9 +30,11 @@ async def speech_stream(request: web.Request) -> web.WebSocketResponse:
     if not _is_handshake(socket, request):
         raise InvalidRequest("This route is a WebSocket. Connect with a WebSocket client, or POST /v1/audio/speech.")
     front.check_open()
+    inbox = Inbox(front, socket, request[CALL])
+    connection_of(request).admit = inbox.admit
     await socket.prepare(request)
     with front.working():
-        code = await Session(front, socket, request[CALL]).run()
+        code = await Session(front, inbox, Outbox(front, socket), request[CALL]).run()
     await socket.close(code=code)
     return socket
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import contextlib
 import functools
 from dataclasses import dataclass
 
@@ -37,9 +36,9 @@ class SentenceSpeaker:
             while sentence := await self._look_ahead():
                 self._ahead = None
                 send_audio = functools.partial(self._send_audio, sentence)
-                await self._outbox.play(sentence.call, sentence.text, self._config.template.encoding, send_audio)
-                if sentence.request:
-                    self._requests.remove(sentence.request)
+                encoding = self._config.template.encoding
+                if not await self._outbox.play(sentence.call, sentence.text, encoding, send_audio):
+                    return  # The rest would sound like the whole reply.
         finally:
             if self._ahead:
                 self._ahead.cancel()
@@ -47,10 +46,14 @@ class SentenceSpeaker:
                 request.cancel()
 
     async def _send_audio(self, sentence: _Sentence) -> str:
-        request = sentence.request or self._submit(sentence)
+        if isinstance(sentence.prepared, TTSError):
+            raise sentence.prepared
+        request = sentence.request or await self._front.submit_when_room(sentence.prepared, sentence.call)
+        self._requests.add(request)
         async for chunk in self._front.encoded(request):
             self._look_ahead()  # Not sooner, or its prefill would hold up this sentence's first audio.
             await self._outbox.audio(chunk)
+        self._requests.remove(request)
         return request.finish_reason
 
     def _look_ahead(self) -> asyncio.Task[_Sentence | None]:
@@ -63,12 +66,15 @@ class SentenceSpeaker:
         call = Call(self._config.traceparent)
         try:
             values = await run_with_voices(self._front.quick, lambda: self._dialogue.options_for(text))
-            sentence = _Sentence(text, call, await self._front.prepare(self._config.values | values))
+            prepared = await self._front.prepare(self._config.values | values)
         except TTSError as error:
             return _Sentence(text, call, error)
-        with contextlib.suppress(TTSError):  # It asks again when its turn comes, and the queue may be shorter by then.
-            self._submit(sentence)
-        return sentence
+        try:
+            [request] = self._front.submit(prepared, call, in_session=True)
+        except TTSError:  # It waits for room when its turn comes.
+            return _Sentence(text, call, prepared)
+        self._requests.add(request)
+        return _Sentence(text, call, prepared, request)
 
     async def _next_text(self) -> str | None:
         """The next sentence that has something to say, or None at the end."""
@@ -83,10 +89,3 @@ class SentenceSpeaker:
                 self._texts += rest
             else:
                 return None
-
-    def _submit(self, sentence: _Sentence) -> Request:
-        if isinstance(sentence.prepared, TTSError):
-            raise sentence.prepared
-        [sentence.request] = self._front.submit(sentence.prepared, sentence.call, even_if_draining=True)
-        self._requests.add(sentence.request)
-        return sentence.request

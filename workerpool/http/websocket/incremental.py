@@ -35,13 +35,11 @@ class IncrementalSpeaker:
         if start:
             call = Call(self._reply.config.traceparent)
             await self._outbox.play(call, "", self._template.encoding, functools.partial(self._send_audio, start, call))
-        while await self._reply.take(SLICES):  # A reply that failed or met `max_seconds` still ends at its commit.
-            pass
 
     async def _send_audio(self, start: Prepared | TTSError, call: Call) -> str:
         if isinstance(start, TTSError):
             raise start
-        [request] = self._front.submit(start, call, even_if_draining=True, final=self._final)
+        request = await self._front.submit_when_room(start, call, final=self._final)
         feeding = asyncio.create_task(self._feed(request))
         try:
             async for chunk in self._front.encoded(request):

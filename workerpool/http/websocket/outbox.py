@@ -6,7 +6,7 @@ import msgspec
 from aiohttp import WSMsgType, web
 
 from workerpool.audio import Encoding
-from workerpool.errors import RanAway, TTSError
+from workerpool.errors import TTSError
 from workerpool.http.errors import problem_of
 from workerpool.http.front import Call, Front
 
@@ -18,8 +18,8 @@ class Outbox:
         self._endings = set[str]()
         self._front, self._socket = front, socket
 
-    async def play(self, call: Call, text: str, encoding: Encoding, send_audio: Callable[[], Awaitable[str]]) -> None:
-        """Send `audio.start`, the audio and `audio.done`. `send_audio` returns the finish reason."""
+    async def play(self, call: Call, text: str, encoding: Encoding, send_audio: Callable[[], Awaitable[str]]) -> bool:
+        """Send `audio.start`, the audio and `audio.done`. False if `send_audio`, which says how it ended, fails."""
         index, bytes_before = self.sentences, self.audio_bytes
         self.sentences, self.playing = index + 1, True
         await self._event(
@@ -32,8 +32,6 @@ class Outbox:
         )
         try:
             ending = await send_audio()
-        except RanAway:
-            ending = "length"
         except TTSError as error:
             ending = "error"
             await self.error(error, call, sentence_index=index)
@@ -43,6 +41,7 @@ class Outbox:
             "audio.done", sentence_index=index, total_bytes=sent, error=ending == "error", finish_reason=ending
         )
         self.playing = False
+        return ending != "error"
 
     async def audio(self, chunk: bytes) -> None:
         if chunk:

@@ -3,28 +3,37 @@
 import asyncio
 from typing import Any
 
-from aiohttp import WSCloseCode, WSMsgType, web
+from aiohttp import WSCloseCode
 
-from workerpool.errors import InvalidRequest, Unavailable
-from workerpool.http.errors import explain
+from workerpool.errors import InvalidRequest, QueueFull, Unavailable
+from workerpool.http.errors import drop_tracebacks, explain
 from workerpool.http.fields import json_object
 from workerpool.http.front import Call, Front
 from workerpool.http.websocket.backlog import Backlog, Reply
 from workerpool.http.websocket.by_sentence import SentenceSpeaker
 from workerpool.http.websocket.config import Config, read_config
+from workerpool.http.websocket.inbox import Inbox
 from workerpool.http.websocket.incremental import IncrementalSpeaker
 from workerpool.http.websocket.outbox import Outbox
 
+IDLE_SECONDS = 2  # In a drain, a reply that waits this long for more text is ended.
+
 _TYPES = ("session.config", "input.text", "input.commit", "input.done", "input.cancel")
-_CLOSE_CODES = {413: WSCloseCode.MESSAGE_TOO_BIG, 500: WSCloseCode.INTERNAL_ERROR, 503: WSCloseCode.TRY_AGAIN_LATER}
+_CLOSE_CODES = {
+    413: WSCloseCode.MESSAGE_TOO_BIG,
+    429: WSCloseCode.TRY_AGAIN_LATER,
+    500: WSCloseCode.INTERNAL_ERROR,
+    503: WSCloseCode.TRY_AGAIN_LATER,
+}
 
 
 class Session:
-    def __init__(self, front: Front, socket: web.WebSocketResponse, call: Call) -> None:
-        self._front, self._socket, self._call = front, socket, call
-        self._outbox, self._backlog = Outbox(front, socket), Backlog()
+    def __init__(self, front: Front, inbox: Inbox, outbox: Outbox, call: Call) -> None:
+        self._front, self._inbox, self._outbox, self._call = front, inbox, outbox, call
+        self._backlog = Backlog()
         self._config: Config | None = None
         self._speaking: asyncio.Task[None] | None = None  # The backlog's first reply.
+        self._closing = False  # Because of a drain, no more text is taken.
 
     async def run(self) -> int:
         """Talk until either side is done, and return the close code."""
@@ -34,7 +43,10 @@ class Session:
             raise
         except Exception as raised:
             error = explain(raised, self._call.id)
+            drop_tracebacks(raised)
             await self._outbox.error(error, self._call)
+            if isinstance(error, Unavailable) and self._front.draining.done():
+                return WSCloseCode.GOING_AWAY
             return _CLOSE_CODES.get(error.status, WSCloseCode.POLICY_VIOLATION)
         return WSCloseCode.OK
 
@@ -47,9 +59,8 @@ class Session:
                 elif self._backlog.complete:
                     return await self._outbox.session_done()
                 elif self._front.draining.done():  # Only a reply that has begun holds up a drain.
-                    raise Unavailable("The server is shutting down. Connect again shortly.")
-                events: list[asyncio.Future[Any]] = [receiving, self._speaking or self._front.draining]
-                await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
+                    raise Unavailable("The server is shutting down. Connect again, and send what was not spoken.")
+                await self._wait(receiving)
                 if self._speaking and self._speaking.done():
                     self._speaking.result()
                     self._speaking = None
@@ -59,15 +70,31 @@ class Session:
                         return None
                     await self._obey(data)
                     receiving = asyncio.create_task(self._receive())
+                elif self._inbox.refusal.done():
+                    raise QueueFull(self._inbox.refusal.result())
         finally:
             self._drop_replies()
             receiving.cancel()
             await asyncio.gather(receiving, return_exceptions=True)
 
+    async def _wait(self, receiving: asyncio.Task[Any]) -> None:
+        """Until something happens. In a drain, end a reply that is idle, so that its last words are still spoken."""
+        draining, audio_bytes = self._front.draining.done(), self._outbox.audio_bytes
+        events: list[asyncio.Future[Any]] = [receiving, self._inbox.refusal]
+        events += filter(None, [self._speaking, None if draining else self._front.draining])
+        done, _ = await asyncio.wait(
+            events, timeout=IDLE_SECONDS if draining else None, return_when=asyncio.FIRST_COMPLETED
+        )
+        if not (done or self._is_busy(audio_bytes)) and (reply := self._backlog.open_reply):
+            reply.end(committed=False)
+            self._closing = True
+
     async def _speak(self, reply: Reply) -> None:
         before = self._outbox.sentences
         speaker = IncrementalSpeaker if reply.config.incremental else SentenceSpeaker
         await speaker(self._front, self._outbox, reply).speak()
+        while await reply.take(slices=64):  # A reply that failed or met `max_seconds` still ends at its commit.
+            pass
         if reply.committed:
             await self._outbox.committed(self._call.id, self._outbox.sentences - before)
 
@@ -77,20 +104,19 @@ class Session:
         self._speaking, self._backlog = None, Backlog()
 
     async def _receive(self) -> str | bytes | None:
-        """The next message, or None once the client has gone."""
         patience = self._front.http.client_timeout
         while True:
             audio_bytes = self._outbox.audio_bytes
             try:
-                message = await self._socket.receive(patience)
+                return await self._inbox.receive(patience)
             except TimeoutError:
-                if self._outbox.audio_bytes > audio_bytes or self._owes_audio():
-                    continue
-                raise InvalidRequest(f"No message came for {patience:g} s. Send pings, or connect again.") from None
-            return message.data if message.type in (WSMsgType.TEXT, WSMsgType.BINARY) else None
+                if not self._is_busy(audio_bytes):
+                    raise InvalidRequest(f"No message came for {patience:g} s. Send pings, or connect again.") from None
 
-    def _owes_audio(self) -> bool:
-        """Whether the client is waiting for the server. An open incremental reply may be waiting for the client."""
+    def _is_busy(self, audio_bytes_before: int) -> bool:
+        """Whether the server has sent more audio, or owes some. An open incremental reply may be waiting for text."""
+        if self._outbox.audio_bytes > audio_bytes_before:
+            return True
         if not self._backlog.replies:
             return False
         reply = self._backlog.replies[0]
@@ -103,6 +129,10 @@ class Session:
             kind = self._check(message)
         except InvalidRequest as error:
             await self._outbox.error(error, self._call)
+            return
+        if kind in ("input.text", "input.commit") and self._front.draining.done() and not self._backlog.open_reply:
+            self._closing = True  # A client that kept beginning replies would hold up the drain for ever.
+        if self._closing and kind != "input.cancel":
             return
         if kind == "session.config":
             self._config = await read_config(self._front, message, self._call.traceparent)

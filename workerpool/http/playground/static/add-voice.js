@@ -7,11 +7,9 @@ import { record } from "./recorder.js";
 export class AddVoice {
   #sample = null;
   #recording = null;
-  #isTaken;
   #onAdded;
 
-  constructor({ isTaken, onOpen, onAdded }) {
-    this.#isTaken = isTaken;
+  constructor({ onOpen, onAdded }) {
     this.#onAdded = onAdded;
     $("open-add-voice").addEventListener("click", () => {
       onOpen();
@@ -22,7 +20,7 @@ export class AddVoice {
     $("choose-file").addEventListener("click", () => $("sample-file").click());
     $("sample-file").addEventListener("change", () => this.#useFile($("sample-file").files[0]));
     $("record").addEventListener("click", () => (this.#recording ? this.#recording.abort() : this.#record()));
-    $("voice-name").addEventListener("input", () => this.#showAction());
+    $("voice-name").addEventListener("input", () => this.#offerToReplace(false));
     $("voice-form").addEventListener("submit", (event) => {
       event.preventDefault();
       this.#send();
@@ -33,15 +31,16 @@ export class AddVoice {
     return $("voice-name").value.trim();
   }
 
-  #showAction() {
-    setText($("add-voice"), this.#isTaken(this.#name) ? "Replace voice" : "Add voice");
+  /** Only the server knows for sure that a name is taken, so the offer follows its refusal. */
+  #offerToReplace(on) {
+    $("replace-choice").hidden = !on;
+    $("replace").checked = false;
   }
 
   #useFile(file) {
     if (!file) return;
     this.#use(file, file.name);
     $("voice-name").value ||= file.name.replace(/\.[^.]*$/, "").slice(0, $("voice-name").maxLength);
-    this.#showAction();
   }
 
   #use(sample, label) {
@@ -82,11 +81,14 @@ export class AddVoice {
     $("add-voice").disabled = true;
     try {
       if (!this.#sample) throw new Error("Choose a file or record a sample first.");
-      await api.addVoice(name, this.#sample, $("consent-statement").textContent);
+      const added = await api.addVoice(name, this.#sample, $("consent-statement").textContent, $("replace").checked);
       await this.#onAdded(name);
       $("voice-dialog").close();
+      setText($("voice-note"), added.replaced ? `The old ${name} is kept in the voice folder, under ${added.replaced}.` : "");
     } catch (error) {
-      setText($("voice-error"), error.message);
+      const taken = error.cause === "name_taken";
+      if (taken) this.#offerToReplace(true);
+      setText($("voice-error"), taken ? `There is a voice called ${name}. Choose another name, or replace it.` : error.message);
     }
     $("add-voice").disabled = false;
   }
@@ -95,6 +97,6 @@ export class AddVoice {
     this.#recording?.abort();
     $("voice-form").reset();
     this.#use(null, "No sample yet");
-    this.#showAction();
+    this.#offerToReplace(false);
   }
 }

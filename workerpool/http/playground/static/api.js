@@ -37,19 +37,21 @@ async function call(path, { headers, ...init } = {}) {
     throw new Error(key ? "The server does not accept this key." : "The server needs its API key.");
   }
   const reply = await response.json().catch(() => null);
-  throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}. Try again.`);
+  const message = reply?.error?.message ?? `The server answered with status ${response.status}. Try again.`;
+  throw new Error(message, { cause: reply?.error?.code });
 }
 
 export const health = async () => (await call("health", { signal: AbortSignal.timeout(10_000) })).json();
 export const model = async () => (await (await call("v1/models")).json()).data[0].id;
 export const voices = async () => (await (await call("v1/audio/voices")).json()).voices.map((voice) => voice.id);
 
-export function addVoice(name, sample, consent) {
+export async function addVoice(name, sample, consent, replace) {
   const body = new FormData();
   body.append("name", name);
   body.append("consent", consent);
+  body.append("replace", replace);
   body.append("audio_sample", sample, "sample");
-  return call("v1/audio/voices", { method: "POST", body });
+  return (await call("v1/audio/voices", { method: "POST", body })).json();
 }
 
 /** A reply whose body is PCM, sent as it is made. */

@@ -25,7 +25,7 @@ const cast = new Cast((voice, button) => {
   deck.pause();
   previews.toggle(voice, button);
 });
-new AddVoice({ isTaken: (name) => cast.voices.includes(name), onOpen: silence, onAdded: loadVoices });
+new AddVoice({ onOpen: silence, onAdded: loadVoices });
 
 function showError(message, source) {
   errorSource = source;

@@ -59,7 +59,7 @@ export class Take extends EventTarget {
       }
       this.#end("done");
     } catch (error) {
-      const cut = "The audio was cut short: the model ran past its length limit, or the server went away. Try another take.";
+      const cut = "The audio was cut short: the model ran on or stopped too soon, or the server went away. Try another take.";
       this.#end("failed", reader ? cut : error.message);
     }
   }

@@ -1,0 +1,35 @@
+"""What the client sends on one socket."""
+
+import asyncio
+
+from aiohttp import WSMsgType, web
+
+from workerpool.errors import QueueFull
+from workerpool.http.front import Call, Front
+
+
+class Inbox:
+    """A message counts against the budget of bodies while it arrives and is parsed."""
+
+    def __init__(self, front: Front, socket: web.WebSocketResponse, call: Call) -> None:
+        self.refusal: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._bodies, self._socket, self._id = front.bodies, socket, call.id
+        self._bytes = 0  # Since the last whole message.
+
+    def admit(self, size: int) -> bool:
+        """Whether the connection may pass on this many more bytes. After one refusal, no message can be whole."""
+        if not self.refusal.done():
+            self._bytes += size
+            try:
+                self._bodies.hold(self._id, self._bytes)
+            except QueueFull as error:
+                self.refusal.set_result(error.message)
+        return not self.refusal.done()
+
+    async def receive(self, patience: float) -> str | bytes | None:
+        """The next message, or None once the client has gone."""
+        self._bodies.release(self._id)
+        self._bodies.hold(self._id, self._bytes)
+        message = await self._socket.receive(patience)
+        self._bytes = 0
+        return message.data if message.type in (WSMsgType.TEXT, WSMsgType.BINARY) else None
