@@ -1,9 +1,11 @@
-"""Set up a private environment in .venv, then serve or test. It needs only Python 3.11.
+"""Set up a private environment in .venv, then serve or test. It needs only Python.
 
 python3 run.py [FLAGS]      run `workerpool FLAGS`; with none, serve
 python3 run.py test [ARGS]  run the tests in parallel, or else with these arguments for pytest
 python3 run.py install      set up for development: every extra, the tests and the linters
 """
+
+from __future__ import annotations  # So that an old Python gets as far as our message.
 
 import hashlib
 import os
@@ -12,6 +14,7 @@ import sys
 import venv
 from pathlib import Path
 
+OLDEST_PYTHON, NEWEST_PYTHON = (3, 11), (3, 14)  # As in pyproject.toml. Our torch has no later build.
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = str(ENVIRONMENT / "bin" / "python")
@@ -19,13 +22,16 @@ IN_PARALLEL = ["-n", "logical", "--maxprocesses", "4", "--dist", "loadfile", "--
 NOT_FETCHED = 3
 FETCH = f"""
 from workerpool.errors import SetupError
+from workerpool.model.hub import NotDownloaded
 from workerpool.model.source import open_model
 from workerpool.settings import Settings
 try:
     open_model(Settings().model)
-except SetupError as error:
+except NotDownloaded as error:
     print(error, file=__import__("sys").stderr)
     raise SystemExit({NOT_FETCHED})
+except SetupError:
+    pass  # The command will meet it too, and say so.
 """
 
 
@@ -44,9 +50,11 @@ def install(*wanted: str) -> None:
 
 
 def with_a_model(flags: list[str]) -> list[str]:
-    """The default model if it can be had, and otherwise Piper, so that a first run always speaks."""
+    """The default model, or Piper if that cannot be downloaded, so that a first run always speaks."""
     names = {flag.partition("=")[0] for flag in flags}
-    chosen = "WORKERPOOL_MODEL" in os.environ or names & {"--model", "--url", "--ray", "--help", "-h"}
+    variables = ["model", "ray", "url"] if flags[:1] == ["say"] or "--test" in flags else ["model", "ray"]
+    names |= {f"--{name}" for name in variables if os.environ.get(f"WORKERPOOL_{name.upper()}")}
+    chosen = names & {"--model", "--url", "--ray", "--help", "-h"}
     if not chosen and flags[:1] not in (["voices"], ["plan"], ["unit"]):
         if subprocess.run([PYTHON, "-c", FETCH]).returncode != NOT_FETCHED:
             return flags
@@ -61,9 +69,15 @@ def with_a_model(flags: list[str]) -> list[str]:
     return flags
 
 
+def check_python() -> None:
+    """pip would search through every old release of torch, and then fail with pages of output."""
+    if not OLDEST_PYTHON <= sys.version_info[:2] <= NEWEST_PYTHON:
+        oldest, newest, this = (f"{v[0]}.{v[1]}" for v in (OLDEST_PYTHON, NEWEST_PYTHON, sys.version_info))
+        sys.exit(f"workerpool and torch need Python {oldest} to {newest}, not {this}. Try `python{newest} run.py`.")
+
+
 def main(arguments: list[str]) -> None:
-    if sys.version_info < (3, 11):  # noqa: UP036 - this script runs before anything has checked
-        sys.exit("workerpool needs Python 3.11 or later.")
+    check_python()
     if arguments[:1] in (["test"], ["install"]):
         install(".[otel,piper,ray]", "--group", "test", "--group", "lint")
         if arguments[0] == "test":
