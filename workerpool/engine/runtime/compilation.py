@@ -2,15 +2,14 @@
 
 import logging
 import operator
-import os
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from workerpool.errors import one_line
+from workerpool.model import inductor
 from workerpool.model.codec import Block
-from workerpool.settings import cache_folder
 
 log = logging.getLogger("workerpool")
 
@@ -28,7 +27,7 @@ def check_close(name: str, fast: Tensor | Sequence[Tensor], plain: Tensor | Sequ
 
 
 Graph = Callable[..., Sequence[Tensor]]
-FEW_ROWS = 64  # With more, Dynamo's share is small, and each length of prompt would be remembered.
+FEW_ROWS = 64  # With more, Dynamo's overhead hardly counts, and each length of prompt would be remembered.
 
 
 class Region:
@@ -60,23 +59,17 @@ class Region:
         result: Tensor | tuple[Tensor, ...] = self._compiled(*tensors)
         if not _latest:
             raise Mismatch("the environment has switched torch.compile off")
-        call = _Call(*_latest.pop(), tensors, result)
+        call = _Call(tensors, result)
         if len(tensors[0]) <= FEW_ROWS:
             self._calls[layout] = call
         return result
 
 
 class _Call:
-    """A call of a compiled graph, to be made again on other tensors."""
+    """The latest call of a compiled graph, to be made again on other tensors."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        arguments: Sequence[object],
-        outputs: Sequence[Tensor],
-        tensors: Sequence[Tensor],
-        result: Tensor | tuple[Tensor, ...],
-    ) -> None:
+    def __init__(self, tensors: Sequence[Tensor], result: Tensor | tuple[Tensor, ...]) -> None:
+        graph, arguments, outputs = _latest.pop()
         self._graph, self._indices = graph, [_index(tensor, arguments) for tensor in tensors]
         assert len(set(self._indices)) == len(tensors), "one tensor was given twice"
         self._fixed = [None if index in self._indices else each for index, each in enumerate(arguments)]
@@ -116,13 +109,12 @@ def compile_regions(modules: list[nn.Module], exact: bool, warm_up: Callable[[],
     for module, region in zip(modules, regions, strict=True):
         vars(module)["forward"] = region
     try:
-        if torch._dynamo.config.disable:
-            raise Mismatch("the environment has switched torch.compile off")
         warm_up()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        log.warning("Running eagerly, as compilation failed (--no_compile skips it): %.300s", one_line(error))
+        cause = inductor.advice() + one_line(error)
+        log.warning("Running eagerly, as compilation failed (--no_compile skips it): %.400s", cause)
         for module in modules:
             del vars(module)["forward"]
         return False
@@ -136,13 +128,9 @@ def _configure() -> None:
     import torch._inductor.config
     import torch.fx.experimental._config
 
+    inductor.prepare()
     torch._dynamo.config.recompile_limit = 32  # Block has a shape for each stage of two codecs.
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     torch._inductor.config.size_asserts = False  # Dynamo's guards have checked each layout.
     torch.fx.experimental._config.use_duck_shape = False
     torch.fx.experimental._config.backed_size_oblivious = True  # One row is no special case.
-
-
-def use_disk_cache() -> None:
-    """Call it before anything imports Inductor, which would settle on a folder under /tmp."""
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
