@@ -45,11 +45,47 @@ def test_lists_are_repeated_or_comma_separated(monkeypatch):
     assert http.allowed_host == ("a.example", "b.example")
 
 
+def test_each_key_is_kept_whole(monkeypatch):
+    monkeypatch.setenv("WORKERPOOL_API_KEY", "a,b")
+    assert parsed(HttpSettings).api_key == ("a,b",)
+    assert parsed(HttpSettings, "--api_key", "c,d", "--api-key", "e").api_key == ("c,d", "e")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--max_queue 1 --max-queue=-1",
+        "say Hi. -o a.mp9 --output b.mp9",
+        "say Hi. --voice a --voice b",
+        "say Hi. --api_key sesame --api_key b",
+        "voices --voices a list --voices b",
+        "voices add ann ann.wav --consent a --consent b",
+        "plan a.toml --out a --out b",
+        "unit --api_key_file a --api_key_file b",
+    ],
+)
+def test_a_second_value_is_refused(capsys, words):
+    assert main(words.split()) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert ("is given twice" in line, "sesame" in line) == (True, False)
+
+
+def test_kubernetes_variables_and_the_same_value_twice_change_nothing(monkeypatch, capsys):
+    assert main(["unit", "--workers", "2"]) == 0
+    plain = capsys.readouterr().out
+    link = "tcp://10.96.0.7:80"
+    variables = {"PORT": link, "PORT_80_TCP": link, "RAY_PORT": link, "SERVICE_HOST": "10.96.0.7", "SERVICE_PORT": "80"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"WORKERPOOL_{name}", value)
+    assert main(["unit", "--workers", "2", "--workers", "2"]) == 0
+    assert capsys.readouterr().out == plain
+
+
 @pytest.mark.parametrize(
     ("struct", "name"), [(HttpSettings, "PORT"), (Settings, "DEVICE"), (Settings, "MEMORY_PER_WORKER")]
 )
 def test_a_bad_variable_is_named(monkeypatch, struct, name):
-    monkeypatch.setenv(f"WORKERPOOL_{name}", "tcp://service:80")
+    monkeypatch.setenv(f"WORKERPOOL_{name}", "service:80")
     with pytest.raises(SetupError, match=f"WORKERPOOL_{name}"):
         parsed(struct)
 

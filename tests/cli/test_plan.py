@@ -89,6 +89,19 @@ def test_a_ray_plan(plan):
     assert (beside_proxy.host, elsewhere.host) == ("127.0.0.1", "10.0.0.2")
 
 
+def test_ray_needs_its_token_and_reports_nothing_in_commands_and_in_units(plan, tmp_path):
+    snapshot = "/home/ann/hub/models--a--b/snapshots/c"
+    commands = plan(RAY, setting(f'model = "{snapshot}"'), "--out", tmp_path)
+    del commands["proxy"]
+    for name, command in commands.items():
+        unit = (tmp_path / f"workerpool-{name}.service").read_text()
+        for words in command, " ".join(re.findall(r"(?m)^Environment=(.*)", unit)).split():
+            assert {"RAY_AUTH_MODE=token", "RAY_USAGE_STATS_ENABLED=0", "RAY_USAGE_STATS_REPORT_URL="} <= set(words)
+        assert "\nSupplementaryGroups=video\n" in unit
+        assert "\nBindReadOnlyPaths=-/home/ann/hub/models--a--b/blobs\n" in unit
+    assert "\nAfter=workerpool-ray-web2.service\n" in (tmp_path / "workerpool-front-green.service").read_text()
+
+
 def test_cpu_workers_on_ray_reserve_their_cores(plan):
     commands = plan(TWO, {"cores = 2": "cores = 9", "[proxy]": '[ray]\nhead = "here"\n[proxy]'})
     assert as_served(commands["front-blue"])[0].ray_cpus == 4

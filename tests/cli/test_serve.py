@@ -3,16 +3,20 @@
 import os
 import signal
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.http.stage import ask, problem
 from tests.support import Daemon, heard, until
+from workerpool.cli.serve.logs import BACKLOG_BYTES
 
 
 def test_notify_credentials_and_a_drain_under_load(tones, tmp_path):
-    (tmp_path / "api_key").write_text("sesame\n")
+    (tmp_path / "api_key").write_text("another\n\nsesame\n")
     key = {"Authorization": "Bearer sesame"}
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(address := str(tmp_path / "notify"))
@@ -44,6 +48,7 @@ def test_notify_credentials_and_a_drain_under_load(tones, tmp_path):
             told_until("WATCHDOG=1")
             daemon.process.terminate()
             told_until("STOPPING=1")
+            told_until("EXTEND_TIMEOUT_USEC=60000000")
             problem(daemon.call("/ready"), 503)
             problem(daemon.call("/tts", {"text": "Late."}, key), 503)
             worker.resume()
@@ -53,6 +58,51 @@ def test_notify_credentials_and_a_drain_under_load(tones, tmp_path):
             assert not worker.is_running()
             assert "sesame" not in daemon.log
             assert "Traceback" not in daemon.log
+
+
+def test_two_keys_a_hangup_and_a_drain_that_cuts_work():
+    with Daemon("--drain_timeout", 0.1, "--api_key", "old", "--api_key", "new") as daemon:
+        worker = psutil.Process(daemon.health()["worker_states"][0]["pid"])
+        for process in daemon.process, worker:
+            process.send_signal(signal.SIGHUP)
+        replies = [daemon.call("/tts", {"text": "Hi."}, {"Authorization": f"Bearer {key}"}) for key in ("old", "new")]
+        assert [reply.status for reply in replies] == [200, 200]
+        assert daemon.health()["worker_states"][0]["pid"] == worker.pid
+        worker.suspend()
+        connection = ask(daemon, headers={"Authorization": "Bearer new"}, text="Never said.")
+        until(lambda: daemon.health()["queue_size"])
+        daemon.process.terminate()
+        assert (connection.getresponse().status, daemon.process.wait(60)) == (503, 1)
+        assert daemon.log.splitlines()[-1].startswith("workerpool: ")
+
+
+def test_a_log_that_nobody_reads_holds_up_nothing(tmp_path):
+    os.mkfifo(log := tmp_path / "log")
+    program = ["sh", "-c", 'exec "$@" 2>"$0"', log, sys.executable, "-m", "workerpool"]
+    with log.open("r+b", buffering=0), Daemon(program=program) as daemon:
+        worker = daemon.health()["worker_states"][0]["pid"]
+        Path(f"/proc/{worker}/fd/2").write_bytes(b"A library in the worker prints.\n" * (BACKLOG_BYTES // 16))
+        assert [text for _, text in heard(daemon.tts("Hi.").body)] == ["Hi."]
+        daemon.process.terminate()
+        assert daemon.process.wait(60) == 0
+
+
+def test_a_reader_that_comes_back_learns_how_many_lines_it_lost():
+    script = """
+import os
+from workerpool.cli.serve import logs
+logs.BACKLOG_BYTES, logs.EXIT_SECONDS = 1000, 100
+logs.unblock_stderr()
+for number in range(50_000):
+    os.write(2, b"%15d\\n" % number)
+print(flush=True)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.readline()
+        lines = process.stderr.read().decode().splitlines()
+    kept = [int(line) for line in lines if "WARNING" not in line]
+    lost = sum(int(line.split()[-4]) for line in lines if "WARNING" in line)
+    assert (kept, len(kept) + lost, lost > 0) == (sorted(kept), 50_000, True)
 
 
 def test_a_second_signal_stops_at_once():

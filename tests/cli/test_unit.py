@@ -96,6 +96,34 @@ def test_the_service_gets_the_same_settings(unit, monkeypatch, tmp_path):
     assert setting(text, "BindPaths") == [paths["voices"]]
 
 
+@pytest.mark.parametrize(("present", "named"), [("video render", ["video render"]), ("video", ["video"]), ("", [])])
+def test_it_names_only_the_groups_that_exist(unit, monkeypatch, present, named):
+    monkeypatch.setattr("grp.getgrnam", {name: (name,) for name in present.split()}.__getitem__)
+    assert setting(unit(), "SupplementaryGroups") == named
+
+
+def test_the_sandbox_shows_what_a_folder_links_to(unit, analyze, tmp_path, monkeypatch):
+    monkeypatch.setattr("workerpool.cli.systemd.HIDDEN_FOLDERS", [tmp_path])
+    links = {
+        "hub/models--a--b/snapshots/c/model.safetensors": "../../blobs/etag",
+        "hub/models--a--b/blobs/etag": "../../blobs/12/1234",
+        "hub/models--a--b/snapshots/c/tokenizer.json": tmp_path / "my links/tokenizer.json",
+        "my links/tokenizer.json": "../private/tokenizer.json",
+        "voices/ann.wav": "../private/ann.wav",
+        "voices/loop.wav": "loop.wav",
+    }
+    for name, target in links.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).symlink_to(target)
+    text = unit("--model", tmp_path / "hub/models--a--b/snapshots/c", "--voices", tmp_path / "voices")
+    assert "workerpool.service" not in analyze(text, "verify")
+    shown = re.findall(rf"BindReadOnlyPaths: -?{tmp_path}/([^:]*)", analyze(text, "verify", level="debug"))
+    assert set(shown) == {
+        *("hub/models--a--b/snapshots/c", "hub/models--a--b/blobs", "hub/blobs"),
+        *("my links/tokenizer.json", "private/tokenizer.json", "private/ann.wav"),
+    }
+
+
 @pytest.mark.parametrize("flag", ["--model", "--voice", "--voices", "--api_key_file"])
 @pytest.mark.parametrize("path", ["~no-such-user/x", "x" * 300], ids=["unknown home", "too long"])
 def test_a_path_that_cannot_exist_here_is_passed_on(unit, flag, path):

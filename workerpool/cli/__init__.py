@@ -5,8 +5,8 @@ import importlib
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
+from workerpool.cli.flags import Parser
 from workerpool.errors import InvalidRequest, SetupError, TTSError
 
 # Each is a module here with `add_arguments(parser)` and `run(args)`, imported only when it is asked for.
@@ -17,11 +17,6 @@ COMMANDS = {
     "plan": "Print the commands that start a topology.",
     "unit": "Print a systemd unit for this installation.",
 }
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise SetupError(f"{message}; see `{self.prog} --help`")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,10 +35,10 @@ def _run(words: list[str]) -> int:
         name = words.pop(0)
         if name not in COMMANDS:
             raise SetupError(f"{name!r} is not a command; use {', '.join(COMMANDS)}")
-        parser = _Parser(f"workerpool {name}", description=COMMANDS[name], allow_abbrev=False)
+        parser = Parser(f"workerpool {name}", description=COMMANDS[name], allow_abbrev=False)
     else:
         name = "serve"
-        parser = _Parser(
+        parser = Parser(
             "workerpool",
             usage="workerpool [COMMAND] [FLAGS]",
             description="A text-to-speech daemon for VibeVoice.\n\ncommands:\n"

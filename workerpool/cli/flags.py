@@ -1,9 +1,11 @@
 """Flags and environment variables from the fields of a settings struct."""
 
 import argparse
+import functools
 import os
+import re
 from collections.abc import Collection, Iterator
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 from msgspec import inspect
@@ -12,6 +14,34 @@ from workerpool.errors import SetupError
 from workerpool.settings import convert_flags
 
 S = TypeVar("S", bound=msgspec.Struct)
+
+
+class Parser(argparse.ArgumentParser):
+    """A mistake is a SetupError. So is a second value for a flag that takes one, where argparse keeps the last."""
+
+    def __init__(self, *args: Any, values: dict[str, object] | None = None, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.values = {} if values is None else values
+        for name in None, "store":
+            self.register("action", name, _StoreOnce)
+
+    def add_subparsers(self, **options: Any) -> Any:
+        # Each parses into a namespace of its own, which then overwrites this parser's.
+        subparser: Any = functools.partial(Parser, values=self.values)
+        return super().add_subparsers(parser_class=subparser, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"{message}; see `{self.prog} --help`")
+
+
+class _StoreOnce(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: object, flag: str | None = None
+    ) -> None:
+        assert isinstance(parser, Parser)
+        if flag and parser.values.setdefault(self.dest, value) != value:
+            parser.error(f"{flag} is given twice, with different values; give it once")
+        setattr(args, self.dest, value)
 
 
 def variable_of(name: str) -> str:
@@ -38,7 +68,10 @@ def add_flags(
 
 def given(args: argparse.Namespace, name: str) -> Any:
     """A flag wins over its variable, and an empty variable is unset."""
-    return getattr(args, name, os.environ.get(variable_of(name)) or None)
+    variable = os.environ.get(variable_of(name), "")
+    if name == "port" and re.match(r"(tcp|udp|sctp)://", variable):  # Kubernetes, for a service named workerpool.
+        variable = ""
+    return getattr(args, name, variable or None)
 
 
 def refuse_flags(args: argparse.Namespace, struct: type[msgspec.Struct], why: str, skip: Collection[str] = ()) -> None:
@@ -55,8 +88,9 @@ def settings_from(args: argparse.Namespace, struct: type[S], skip: Collection[st
         if (value := given(args, field.name)) is None:
             continue
         if isinstance(_bare(field.type), inspect.CollectionType):
-            listed = value if isinstance(value, str) else ",".join(value)
-            value = [item.strip() for item in listed.split(",") if item.strip()]
+            value = [value] if isinstance(value, str) else value
+            if _splits_at_commas(field):
+                value = [item.strip() for item in ",".join(value).split(",") if item.strip()]
         values[field.name] = value
     try:
         return convert_flags(values, struct)
@@ -94,6 +128,11 @@ def _bare(kind: inspect.Type) -> inspect.Type:
     if isinstance(kind, inspect.UnionType):
         return _bare(next(option for option in kind.types if not isinstance(option, inspect.NoneType)))
     return kind
+
+
+def _splits_at_commas(field: inspect.Field) -> bool:
+    extra = field.type.extra if isinstance(field.type, inspect.Metadata) else None
+    return bool((extra or {}).get("commas", True))
 
 
 def _metavar(kind: inspect.Type) -> str:

@@ -1,17 +1,21 @@
 """Hardened systemd units, for `unit` and `plan`."""
 
 import math
+import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from workerpool.errors import SetupError
 from workerpool.http import HttpSettings
 from workerpool.settings import Settings
 
+STOP_SECONDS = 60  # A front extends this for as long as it drains.
 EXIT_MARGIN = 30  # Seconds after the drain, for workers to let go of their devices.
+GPU_GROUPS = ("video", "render")  # A unit that names a group which its host lacks does not start.
+MOST_LINKS = 40  # In a chain, as the kernel allows.
 HIDDEN_FOLDERS = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # By ProtectHome and PrivateTmp.
 
 # The folders of every service. Caches that libraries keep in a home folder go with ours.
@@ -26,7 +30,6 @@ Environment=XDG_DATA_HOME=%S XDG_CACHE_HOME=%C/workerpool HOME=%C/workerpool HF_
 ExecPaths=-%C/workerpool"""
 
 GPUS = """\
-SupplementaryGroups=video render
 DevicePolicy=closed
 DeviceAllow=char-nvidia* rw
 DeviceAllow=char-drm rw
@@ -72,6 +75,8 @@ def render_server_unit(
     environment: Mapping[str, str],
     api_key_file: str | Path | None,
     reads: Iterable[Path],
+    groups: Sequence[str],
+    after: Sequence[str] = (),
 ) -> str:
     """For a command that serves with these settings, which say what else its sandbox must let through."""
     return render_unit(
@@ -81,7 +86,10 @@ def render_server_unit(
         api_key_file=api_key_file,
         reads=[*reads, Path(settings.model), Path(settings.voice or "")],
         writes=[Path(settings.voices)] if settings.voices else [],
-        drain_seconds=http.drain_timeout,
+        links=[*linked_from(Path(settings.model)), *linked_from(Path(settings.voices or ""))],
+        groups=groups,
+        after=after,
+        drain_seconds=http.drain_timeout or STOP_SECONDS,
         low_port=0 < http.port < 1024,
     )
 
@@ -95,25 +103,31 @@ def render_unit(
     api_key_file: str | Path | None = None,
     reads: Iterable[Path] = (),
     writes: Iterable[Path] = (),
-    drain_seconds: float = HttpSettings().drain_timeout,
+    links: Iterable[Path] = (),
+    groups: Sequence[str] = (),
+    after: Sequence[str] = (),
+    drain_signal: str = "SIGTERM",
+    drain_seconds: float = STOP_SECONDS,
     low_port: bool = False,
 ) -> str:
     """A unit that runs `command` word for word. Without `notify`, it may be a program that knows nothing of systemd.
 
-    The sandbox hides home and temporary folders, but for the paths in `reads`, and is read-only but for `writes`.
+    The sandbox hides home and temporary folders, but for the paths in `reads`, and those in `links` that exist.
+    It is read-only but for `writes`. The unit starts after those in `after`, and stops before them.
     """
     program, *arguments = command
     if re.search(r"""["'\\]""", program):
         raise SetupError(f"systemd cannot run {program!r}; install in a folder without quotes or backslashes")
     # systemd expands variables in the arguments, but not in the program's path.
     words = [_word(program), *(_word(argument).replace("$", "$$") for argument in arguments)]
-    hidden = sorted({str(path) for path in reads if any(map(path.is_relative_to, HIDDEN_FOLDERS))})
+    hidden = [*_hidden(reads), *(f"-{path}" for path in _hidden(links))]
     modprobe = shutil.which("nvidia-modprobe")  # It is setuid, so the sandbox keeps CUDA from calling it.
     lines = [
         "[Unit]",
         f"Description={_value(description)}",
         "Wants=network-online.target modprobe@nvidia_uvm.service" if modprobe else "Wants=network-online.target",
         "After=network-online.target modprobe@nvidia_uvm.service" if modprobe else "After=network-online.target",
+        *(f"After={unit}" for unit in after),
         "StartLimitIntervalSec=0",
         "",
         "[Service]",
@@ -125,8 +139,9 @@ def render_unit(
         "TimeoutStartSec=2h",
         "Restart=on-failure",
         "RestartSec=10",
-        "# Only the front gets SIGTERM, and it drains. It also replaces a worker that runs out of memory.",
+        "# Only the main process gets the signal, and it drains. It also outlives a worker that runs out of memory.",
         "KillMode=mixed",
+        f"KillSignal={drain_signal}",
         f"TimeoutStopSec={math.ceil(drain_seconds) + EXIT_MARGIN}",
         "OOMPolicy=continue",
         "",
@@ -135,6 +150,7 @@ def render_unit(
         *(f"BindReadOnlyPaths={_word(path)}" for path in hidden),
         *(f"BindPaths={_word(str(path))}" for path in writes),
         "",
+        *([f"SupplementaryGroups={' '.join(groups)}"] if groups else []),
         GPUS,
         "",
         SANDBOX,
@@ -145,6 +161,27 @@ def render_unit(
         "WantedBy=multi-user.target",
     ]
     return "\n".join(lines) + "\n"
+
+
+def linked_from(folder: Path) -> Iterator[Path]:
+    """Every place outside a folder through which its links lead, as a hub snapshot's do to the blobs."""
+    if not folder.is_absolute():
+        return
+    # By the cache's layout, for a snapshot that is on another host. A blob may link on, to those of the whole cache.
+    blobs = [folder.parent.parent / "blobs", folder.parent.parent.parent / "blobs"]
+    yield from (known := blobs if folder.parent.name == "snapshots" else [])
+    for path in folder.iterdir() if os.path.isdir(folder) and os.access(folder, os.R_OK) else ():  # noqa: PTH112
+        for _ in range(MOST_LINKS):
+            if not os.path.islink(path):  # noqa: PTH114 (never raises)
+                break
+            path = Path(os.path.normpath(Path(os.path.realpath(path.parent), path.readlink())))
+            for place in path, Path(os.path.realpath(path.parent), path.name):
+                if not any(map(place.is_relative_to, [folder, *known])):
+                    yield place
+
+
+def _hidden(paths: Iterable[Path]) -> list[str]:
+    return sorted({str(path) for path in paths if any(map(path.is_relative_to, HIDDEN_FOLDERS))})
 
 
 def _value(text: str) -> str:

@@ -1,20 +1,21 @@
 """`workerpool unit`: a systemd unit that serves from this installation."""
 
 import argparse
+import grp
 import os
 from typing import Annotated
 
 import msgspec
 
 from workerpool.cli.flags import add_flags, changed_flags, settings_from
-from workerpool.cli.systemd import render_server_unit, this_python
+from workerpool.cli.systemd import GPU_GROUPS, render_server_unit, this_python
 from workerpool.errors import SetupError
 from workerpool.http.settings import HttpSettings, is_loopback
 from workerpool.settings import Settings, doc, expand_home
 
 
 class Unit(msgspec.Struct, frozen=True):
-    api_key_file: Annotated[str | None, doc("A file with the API key; only root needs to read it.")] = None
+    api_key_file: Annotated[str | None, doc("A file of API keys, one to a line; only root needs to read it.")] = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError("Every user can read a unit. Put the API key in a file, and pass --api_key_file")
     if not (key_file or http.allow_anonymous or is_loopback(http.host)):
         raise SetupError(f"--host {http.host} serves other machines; add --api_key_file, or --allow_anonymous")
-    flags = [*changed_flags(settings), *changed_flags(msgspec.structs.replace(http, api_key=None))]
+    flags = [*changed_flags(settings), *changed_flags(msgspec.structs.replace(http, api_key=()))]
     python, environment, reads = this_python()
     unit = render_server_unit(
         "workerpool text-to-speech",
@@ -40,9 +41,17 @@ def run(args: argparse.Namespace) -> int:
         environment=environment,
         api_key_file=key_file and expand_home(key_file).absolute(),
         reads=reads,
+        groups=[name for name in GPU_GROUPS if _is_group(name)],
     )
     print(unit, end="")
     return 0
+
+
+def _is_group(name: str) -> bool:
+    try:
+        return bool(grp.getgrnam(name))
+    except KeyError:
+        return False
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:

@@ -11,18 +11,23 @@ import msgspec
 from workerpool.cli.flags import changed_flags
 from workerpool.cli.plan import shares
 from workerpool.cli.plan.topology import Proxy, Ray, Topology, endpoint, naming
-from workerpool.cli.systemd import render_server_unit, render_unit, this_python
+from workerpool.cli.systemd import linked_from, render_server_unit, render_unit, this_python
 from workerpool.errors import SetupError
 from workerpool.http.settings import HttpSettings, is_loopback
 from workerpool.settings import Settings, convert_flags
 
 # Flags that follow from other entries.
 PLANNED = {"workers", "prefill_workers", "device", "policy", "ray", "ray_cpus", "ray_roles", "host", "port"}
+GROUPS = ("video",)  # The hosts are not known here, and some have no `render`.
+LONGEST_REQUEST_SECONDS = 12 * 3600
+# With its statistics off, a head still reports that they are off, unless it has no address for that.
+RAY_VARIABLES = {"RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 # A front finds its Ray node through sockets in RAY_TMPDIR. Each unit has a /tmp of its own, but they share the cache.
 RAY_IN_UNITS = """
 [Service]
 LoadCredential=ray_token:{token_file}
-Environment=RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH=%d/ray_token RAY_TMPDIR=%C/workerpool
+Environment={variables}
+Environment=RAY_AUTH_TOKEN_PATH=%d/ray_token RAY_TMPDIR=%C/workerpool
 """
 
 
@@ -44,7 +49,7 @@ def plan_services(topology: Topology, proxy_file: Path) -> list[Service]:
         services += [_ray_node(topology, ray, host, settings) for host in dict.fromkeys(used)]
     services += [_front(topology, name, settings, http) for name in topology.fronts]
     if ray:
-        services = [_with_token(service, ray) for service in services]
+        services = [_on_ray(service, ray) for service in services]
     if topology.proxy:
         services.append(_proxy(topology, topology.proxy, proxy_file))
     return services
@@ -105,6 +110,8 @@ def _front(topology: Topology, name: str, settings: Settings, http: HttpSettings
         environment=environment,
         api_key_file=topology.api_key_file,
         reads=reads,
+        groups=GROUPS,
+        after=[f"workerpool-ray-{front.host}.service"] if topology.ray else [],  # The drain needs its node.
     )
     if topology.api_key_file:
         environment["CREDENTIALS_DIRECTORY"] = str(Path(topology.api_key_file).parent)
@@ -133,21 +140,32 @@ def _ray_node(topology: Topology, ray: Ray, host: str, settings: Settings) -> Se
         notify=False,
         environment=environment,
         reads=[*reads, Path(settings.model)],
+        links=linked_from(Path(settings.model)),
+        groups=GROUPS,
         low_port=ray.port < 1024,
     )
     return Service(f"workerpool-ray-{host}", host, command, environment, text)
 
 
-def _with_token(service: Service, ray: Ray) -> Service:
-    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": ray.token_file}
-    unit = service.unit + RAY_IN_UNITS.format(token_file=ray.token_file)
-    return replace(service, shell_environment=service.shell_environment | token, unit=unit)
+def _on_ray(service: Service, ray: Ray) -> Service:
+    variables = " ".join(f"{name}={value}" for name, value in RAY_VARIABLES.items())
+    unit = service.unit + RAY_IN_UNITS.format(token_file=ray.token_file, variables=variables)
+    environment = service.shell_environment | RAY_VARIABLES | {"RAY_AUTH_TOKEN_PATH": ray.token_file}
+    return replace(service, shell_environment=environment, unit=unit)
 
 
 def _proxy(topology: Topology, proxy: Proxy, file: Path) -> Service:
     program = (topology.python is None and shutil.which("haproxy")) or "/usr/sbin/haproxy"
     command = [program, "-db", "-f", str(file)]
-    text = render_unit("workerpool proxy", command, notify=False, reads=[file], low_port=proxy.port < 1024)
+    text = render_unit(
+        "workerpool proxy",
+        command,
+        notify=False,
+        reads=[file],
+        drain_signal="SIGUSR1",  # SIGTERM would cut every connection.
+        drain_seconds=LONGEST_REQUEST_SECONDS,
+        low_port=proxy.port < 1024,
+    )
     return Service("workerpool-proxy", proxy.host, command, {}, text)
 
 

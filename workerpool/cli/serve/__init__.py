@@ -2,8 +2,8 @@
 
 import argparse
 import asyncio
-import logging
 import os
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +14,7 @@ from workerpool.cli.flags import add_flags, refuse_flags, settings_from, variabl
 from workerpool.cli.notify import Notifier
 from workerpool.cli.serve.daemon import serve
 from workerpool.cli.serve.load_mode import measure
+from workerpool.cli.serve.logs import set_up_logging, unblock_stderr
 from workerpool.cli.serve.tuning import tune_process
 from workerpool.errors import SetupError
 from workerpool.http import HttpSettings
@@ -36,37 +37,35 @@ def run(args: argparse.Namespace) -> int:
     settings, http = settings_from(args, Settings), _with_credential(settings_from(args, HttpSettings))
     os.environ.pop(variable_of("api_key"), None)  # Workers would inherit the key.
     notifier = Notifier()
-    _set_up_logging()
+    set_up_logging()
     tune_process()
     if settings_from(args, Mode).test:
         load = settings_from(args, loadtest.LoadSettings)
         if load.url:
             refuse_flags(args, Settings, "cannot change a running server; drop it, or drop --url")
+            if len(http.api_key) > 1:
+                raise SetupError("--api_key: the test sends one key to the server at --url; give it once")
         return asyncio.run(measure(load, settings, http))
     refuse_flags(args, loadtest.LoadSettings, "is for the load test; add --test, or drop it")
+    # A closed terminal or a log rotator sends it. Ignored and not handled, so that the workers inherit that.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    unblock_stderr()
     asyncio.run(serve(Pool(settings), http, notifier))
     return 0
 
 
 def _with_credential(http: HttpSettings) -> HttpSettings:
-    """systemd's LoadCredential hands over the key as a file."""
+    """systemd's LoadCredential hands over the keys as a file, one to a line."""
     folder = os.environ.pop("CREDENTIALS_DIRECTORY", None)
     if http.api_key or not folder:
         return http
     file = Path(folder, "api_key")
     try:
-        key = file.read_text().strip()
+        keys = tuple(line.strip() for line in file.read_text().splitlines() if line.strip())
     except FileNotFoundError:
         return http
     except (OSError, UnicodeDecodeError):
-        key = ""
-    if not key:
+        keys = ()
+    if not keys:
         raise SetupError(f"{file} is empty or unreadable; put the API key in it")
-    return msgspec.structs.replace(http, api_key=key)
-
-
-def _set_up_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("workerpool").setLevel(logging.INFO)
-    # Its warnings quote WebSocket subprotocols, in which some clients send their API key.
-    logging.getLogger("aiohttp.websocket").setLevel(logging.ERROR)
+    return msgspec.structs.replace(http, api_key=keys)

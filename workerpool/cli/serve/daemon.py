@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 
 from workerpool.cli.notify import Notifier
@@ -11,10 +12,11 @@ from workerpool.pool import Pool
 log = logging.getLogger("workerpool")
 
 POLL_SECONDS = 0.05
+EXTEND_EVERY_SECONDS, EXTEND_BY_SECONDS = 5, 60
 
 
 async def serve(pool: Pool, http: HttpSettings, notifier: Notifier) -> None:
-    """Serve until a signal, then let the accepted requests finish. A second signal stops at once."""
+    """Serve until a signal, then let the accepted requests finish, or raise WorkCut. A second signal stops at once."""
     signalled = asyncio.Event()
 
     def on_signal(number: int) -> None:
@@ -22,11 +24,13 @@ async def serve(pool: Pool, http: HttpSettings, notifier: Notifier) -> None:
             pool.stop()
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+            os._exit(128 + number)  # A container's first process cannot be killed from within.
         signalled.set()
 
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
-    watchdog = asyncio.create_task(_feed_watchdog(notifier))
+    # The event loop holds tasks only weakly. It cancels these when it ends.
+    reports = [asyncio.create_task(_feed_watchdog(notifier))]
     async with serving(pool, http) as url:
         log.info("Listening on %s; loading %s", url, pool.settings.model)
         if await wait_until_ready(pool, notifier, signalled):
@@ -36,9 +40,10 @@ async def serve(pool: Pool, http: HttpSettings, notifier: Notifier) -> None:
             if pool.failure:
                 raise pool.failure
             await asyncio.sleep(POLL_SECONDS)
-        log.info("Draining for up to %g s; a second signal stops at once", http.drain_timeout)
+        how_long = f"for up to {http.drain_timeout:g} s" if http.drain_timeout else "while work makes progress"
+        log.info("Draining %s; a second signal stops at once", how_long)
         notifier.send(STOPPING=1, STATUS="Draining")
-    watchdog.cancel()
+        reports.append(asyncio.create_task(_extend_timeout(notifier)))
 
 
 async def wait_until_ready(pool: Pool, notifier: Notifier, give_up: asyncio.Event) -> bool:
@@ -56,6 +61,13 @@ async def wait_until_ready(pool: Pool, notifier: Notifier, give_up: asyncio.Even
                 notifier.send(STATUS=f"Worker {worker.id}: {worker.loading}")
         await asyncio.sleep(POLL_SECONDS)
     return False
+
+
+async def _extend_timeout(notifier: Notifier) -> None:
+    """The drain ends by itself when work stops making progress, so systemd need not cut it short."""
+    while True:
+        notifier.send(EXTEND_TIMEOUT_USEC=EXTEND_BY_SECONDS * 10**6)
+        await asyncio.sleep(EXTEND_EVERY_SECONDS)
 
 
 async def _feed_watchdog(notifier: Notifier) -> None:

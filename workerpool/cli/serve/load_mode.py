@@ -16,10 +16,11 @@ log = logging.getLogger("workerpool")
 
 
 async def measure(load: loadtest.LoadSettings, settings: Settings, http: HttpSettings) -> int:
+    key = http.api_key[0] if http.api_key else None
     if load.url:
-        return await loadtest.run(load, load.url, http.api_key, None)
+        return await loadtest.run(load, load.url, key, None)
     pool = Pool(settings)
     async with serving(pool, msgspec.structs.replace(http, host="127.0.0.1", port=0)) as url:
         await wait_until_ready(pool, Notifier(), asyncio.Event())
         log.setLevel(logging.WARNING)  # A line for each request would bury the progress display.
-        return await loadtest.run(load, url, http.api_key, settings)
+        return await loadtest.run(load, url, key, settings)
