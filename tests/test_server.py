@@ -9,10 +9,12 @@ import sys
 import wave
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import psutil
 import pytest
 
 import workerpool
+from tests.http.stage import Stage
 from tests.support import READBACK, heard, until
 from workerpool import Cancelled, InvalidRequest, SetupError, TTSError, TTSServer, Unavailable
 
@@ -54,7 +56,7 @@ def test_the_public_surface(server):
     )
     for error in (getattr(workerpool, name) for name in errors):
         assert error.__bases__ == (TTSError,)
-        assert public(error("")) - public(Exception) == {"message", "param", "type", "code", "status"}
+        assert public(error("")) - public(Exception) == {"message", "param", "type", "code", "status", "retryable"}
     assert list(inspect.signature(TTSServer).parameters) == [
         *("num_workers", "batch_per_worker", "ddpm_steps", "cfg_scale", "model_path", "voice_path", "compile_model"),
         "flags",
@@ -105,6 +107,32 @@ def test_any_thread_may_submit_and_each_gets_its_own(server):
         requests = list(threads.map(lambda pair: server.submit(pair[1], voice=pair[0]), asked))
         assert list(threads.map(lambda request: heard(request.result(120))[0], requests)) == asked
     assert len({request.request_id for request in requests}) == len(asked)
+
+
+@pytest.mark.parametrize(("flags", "expires"), [({}, False), ({"queue_timeout": 60}, True)])
+def test_nothing_expires_while_work_goes_on_unless_the_caller_sets_a_timeout(flags, expires):
+    server = TTSServer(batch_per_worker=1, **flags)
+    with Stage(**msgspec.structs.asdict(server._settings)) as stage:
+        server._pool, dispatcher = stage.pool, stage.pool._dispatcher
+        unread = server.stream("Later.")
+        stage.begin(stage.job(), frames=300)
+        until(lambda: unread._request.paused_since)
+        server.submit("First.")
+        stage.begin(stage.job())
+        until(lambda: stage.pool.health().active == 2)
+        queued = server.submit("Second.")
+        with stage.pool._lock:
+            dispatcher.progress_at += 3600
+            dispatcher.expire(dispatcher.progress_at)
+        assert (queued.result_event.is_set(), unread._request.error) == (expires, None)
+
+
+def test_a_result_that_is_read_leaves_the_spool(server):
+    request = server.submit("Hi. [pause 30s]")
+    assert request.result_event.wait(120)
+    assert server._pool._spool_used() > 0
+    assert len(request.result()) > 30 * 48_000
+    assert server._pool._spool_used() == 0
 
 
 def test_both_kinds_of_loop_give_the_whole_files_samples(server):
@@ -159,6 +187,7 @@ def test_bad_input_raises_at_once(server, text, options, hint):
         ({"max_queue": -1}, "max_queue"),
         ({"max_queue": 2**64}, "max_queue"),
         ({"num_workers": 10**6}, "workers"),
+        ({"spool_quota": "plenty"}, "spool_quota"),
         ({"memory_per_worker": "9" * 400 + "GiB"}, "memory_per_worker"),
         ({"model_path": "caf\udce9"}, "UTF-8"),
         ({"num_workers": 2, "workers": 1}, "use num_workers"),

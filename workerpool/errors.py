@@ -1,6 +1,7 @@
 """Every error that a caller can meet, named for whose fault it is and carrying its HTTP status."""
 
 STILL_LOADING = "The model is still loading. Try again shortly."
+NO_WORKER_FREE = "No worker was free"  # How a queue timeout begins. `say --url` knows it by this.
 
 
 class TTSError(Exception):
@@ -9,11 +10,14 @@ class TTSError(Exception):
     status = 500
     type = "server_error"
     code = "internal_error"
+    retryable = True  # Whether the same request may succeed if it is sent again.
 
-    def __init__(self, message: str, *, param: str | None = None) -> None:
+    def __init__(self, message: str, *, param: str | None = None, retryable: bool | None = None) -> None:
         super().__init__(message)
         self.message = message
         self.param = param
+        if retryable is not None:
+            self.retryable = retryable
 
 
 class InvalidRequest(TTSError):
@@ -22,11 +26,19 @@ class InvalidRequest(TTSError):
     status = 400
     type = "invalid_request_error"
     code = "invalid_request"
+    retryable = False
 
 
 class TooLarge(InvalidRequest):
     status = 413
     code = "too_large"
+
+
+class NameTaken(InvalidRequest):
+    """A voice has that name already, and the caller asked not to replace it."""
+
+    status = 409
+    code = "name_taken"
 
 
 class Cancelled(TTSError):
@@ -35,6 +47,7 @@ class Cancelled(TTSError):
     status = 400
     type = "invalid_request_error"
     code = "cancelled"
+    retryable = False
 
 
 class QueueFull(TTSError):
@@ -47,12 +60,14 @@ class EngineError(TTSError):
     """This request failed in the engine; others go on."""
 
     code = "engine_error"
+    retryable = False  # The same text and seed meet the same fault.
 
 
-class RanAway(EngineError):
-    """A stream met the run-away guard, so what was heard may not be the whole text."""
+class CutSpeech(EngineError):
+    """A passage was not spoken whole. The message quotes its first words, and `summary` does not."""
 
-    code = "length"
+    code = "cut_speech"
+    summary = "A passage was not spoken whole."
 
 
 class Unavailable(TTSError):
@@ -66,6 +81,12 @@ class SetupError(TTSError):
     """The server cannot start with these settings on this machine."""
 
     code = "setup_error"
+    retryable = False
+
+
+def loggable(error: TTSError) -> str:
+    """The error of an accepted request, with none of the user's text."""
+    return error.summary if isinstance(error, CutSpeech) else error.message
 
 
 def one_line(error: Exception) -> str:

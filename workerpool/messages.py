@@ -1,6 +1,7 @@
 """The plain data that crosses between the front process and a worker."""
 
 import math
+import unicodedata
 from collections.abc import Iterable
 from typing import Literal
 
@@ -12,6 +13,14 @@ Role = Literal["direct", "prefill", "decode"]
 Mode = Literal["eager", "compiled", "cuda_graph"]
 
 SPARE_FRAMES = 75  # The run-away guard allows ten seconds beyond what the text could need.
+USUAL_FRAMES_PER_BYTE = 0.6  # Of text. Ordinary English takes about 0.5.
+
+
+def is_too_short(text: str, frames: int, *, marks_missing: bool) -> bool:
+    """No speaker fits four letters in a frame, and three is too many if a turn also lacks its end mark."""
+    letters = filter(str.isalpha, unicodedata.normalize("NFC", text))
+    count = sum(3 if unicodedata.east_asian_width(letter) == "W" else 1 for letter in letters)  # Wide ones are CJK.
+    return frames * (3 if marks_missing else 4) < count
 
 
 class Turn(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -63,6 +72,7 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     turn_positions: int = 0  # What a turn takes beyond its text and frames.
     frames_per_byte: float = 1.0  # More than any sane reading needs.
     takes_pieces: bool = False  # Whether a job's text may arrive by `Append`.
+    endless: bool = False  # It has random weights, so it always runs to its limit, and that is no fault.
     prompt_shape: PromptShape | None = None
     own_voice: Voice | None = None  # The default voice, for a model that comes with one.
 
@@ -86,7 +96,6 @@ class Start(Message, frozen=True):
     settings: Settings
     role: Role
     device: str
-    rank: int  # Its number among the workers on this device.
     sharers: int  # How many workers are on this device.
 
 
@@ -101,6 +110,7 @@ class Job(Message, frozen=True, kw_only=True):
     steps: int
     max_frames: int  # It ends here, or where the context does.
     required_frames: int  # It is refused, as the caller's fault, unless this many frames fit after its prompt.
+    check_ending: bool = False  # Whether `is_too_short` applies to it.
     listener: bool = False  # Somebody plays the audio as it comes.
     speed: float = 1.0  # Of that playback.
     buffered_seconds: float = 0.0  # Playback that the listener still has from earlier jobs and pauses.
@@ -183,7 +193,8 @@ class Audio(Message, frozen=True):
 
 class Finished(Message, frozen=True):
     id: int
-    ending: Literal["stop", "length"]  # The model ended, or it was cut at `max_frames` or the end of the context.
+    # The model ended; it ended too soon for its text; or it was cut at `max_frames` or the end of the context.
+    ending: Literal["stop", "early", "length"]
     segments: list[Segment]
 
 

@@ -44,7 +44,7 @@ class TTSRequest:
 
     @property
     def finish_reason(self) -> str | None:
-        """`stop`, or `length` if a limit cut the audio short."""
+        """`stop`, or `length` if it ended at `max_seconds`, or at a random model's limit."""
         return self._request.finish_reason if self._request.state is State.DONE else None
 
     @property
@@ -76,6 +76,7 @@ class TTSRequest:
                 file = io.BytesIO()
                 seconds = self._request.save(file)
                 self._file = file.getvalue(), seconds
+                self._request.close()
             return self._file
 
 
@@ -141,6 +142,8 @@ class TTSServer:
     ) -> None:
         for flag in flags.keys() & _RENAMED:
             raise SetupError(f"TTSServer has no argument {flag}; use {_RENAMED[flag]}", param=flag)
+        # A caller may read its streams one after another. One that it has lost hold of is cancelled anyway.
+        flags.setdefault("reader_timeout", 1e9)
         self._settings = Settings.checked(
             workers=num_workers,
             batch_per_worker=batch_per_worker,
@@ -202,4 +205,4 @@ class TTSServer:
         for name, fixed in {"stream": stream, "n": 1, "response": "audio"}.items():
             if options.setdefault(name, fixed) != fixed:
                 raise InvalidRequest(f"{name} is for HTTP. Here, call submit() or stream() for each take.", param=name)
-        return pool.submit(pool.prepare(Options.checked(options)))[0]
+        return pool.submit(pool.prepare(Options.checked(options)), patient=self._settings.queue_timeout is None)[0]

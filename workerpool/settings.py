@@ -19,6 +19,7 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 MAX_STEPS = 50
 MAX_WORKERS = 4096
+QUEUE_SECONDS = 540  # OpenAI's SDK gives up after 600 s and sends the request again.
 
 Count = Annotated[int, Meta(ge=1, le=10**9)]
 Amount = Annotated[int, Meta(ge=0, le=10**9)]
@@ -83,7 +84,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     voices: Annotated[str | None, doc("Folder of the voice library. Default: the user's data folder.")] = None
     voice: Annotated[str | None, doc("Default voice: a name or a file. Default: a bundled voice.")] = None
     max_queue: Annotated[Amount, doc("Most waiting requests; past it, 429.")] = 256
-    queue_timeout: Annotated[Seconds, doc("Seconds that a request may wait for a worker.")] = 600
+    queue_timeout: Annotated[
+        Seconds | None,
+        doc(f"Seconds that a new request may wait for a worker. Default: {QUEUE_SECONDS}, over HTTP only."),
+    ] = None
+    spool_quota: Annotated[str, doc("Disk space for all the whole replies that are being made or sent.")] = "4GiB"
     reader_timeout: Annotated[Seconds, doc("Seconds after which a stream that nobody reads is dropped.")] = 120
     worker_timeout: Annotated[Seconds, doc("Seconds without progress after which a worker is replaced.")] = 120
     idle_unload: Annotated[Seconds | None, doc("Seconds without work after which workers exit.")] = None
@@ -110,6 +115,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if self.device != "auto" and not all(map(_DEVICE.fullmatch, self.devices)):
             raise _bad("device", f"{self.device!r} is not auto, cpu, mps, cuda:N or a list of those")
         self.memory_budget(device_bytes=1)
+        if not self.spool_bytes:
+            raise _bad("spool_quota", f"{self.spool_quota!r} is not a size such as 4GiB")
         if self.ray is not None and not re.fullmatch(r"auto|[\w.:\[\]-]+:\d+", self.ray):
             raise _bad("ray", f"{self.ray!r} is neither HOST:PORT nor auto")
         if self.ray and ":" in self.device:
@@ -118,6 +125,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def devices(self) -> list[str]:
         return [device.strip() for device in self.device.split(",")]
+
+    @property
+    def spool_bytes(self) -> int:
+        return parse_size(self.spool_quota) or 0
 
     @property
     def voices_folder(self) -> Path:

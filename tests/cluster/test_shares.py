@@ -29,7 +29,6 @@ def test_a_workers_share(flags, node, wanted, device, sharers):
     assert demand(start, node) == wanted
     settled = settle(start, wanted, node)
     assert (settled.device, settled.sharers) == (device, sharers)
-    assert settled.rank < sharers
 
 
 @pytest.mark.parametrize(

@@ -53,12 +53,18 @@ class Puppets:
             if warm and worker.state == "starting":
                 self.say(worker, self.ready)
 
-    def submit(self, text="Hi.", final=True, **options):
+    def submit(self, text="Hi.", **options):
+        [request] = self.submit_takes(text, **options)
+        return request
+
+    def submit_takes(self, text="Hi.", final=True, patient=False, **options):
         options = Options.checked({"text": text, **options})
         prepared = prepare(options, self.library, self.supervisor.model, self.settings)
-        request = Request(prepared, 0, "id", self.now, self, final=final)
-        self.dispatcher.submit([request], self.now)
-        return request
+        takes = [Request(prepared, take, "id", self.now, self, final=final) for take in range(options.n)]
+        for take in takes:
+            take.patient = patient
+        self.dispatcher.submit(takes, self.now)
+        return takes
 
     def reader_changed(self, request):
         self.dispatcher.reader_changed(request, self.now)

@@ -34,7 +34,7 @@ picks = st.integers(0, 11)
 
 
 @cache
-def engine_for(voices, role, rank):
+def engine_for(voices, role, _worker_id):
     engine = Rig(READBACK, voices, role, batch_per_worker=BATCH).engine
     engine.scheduler.prefill, engine.scheduler.decode = Cost(1e-3, 1e-5), Cost(4e-3, 5e-4)
     return engine
@@ -94,7 +94,8 @@ class AnyOrder(RuleBasedStateMachine):
         self.advance(1)
 
     def launch(self, start, on_events, on_exit):
-        self.links.append(HandLink(engine_for(self.voices, start.role, start.rank), on_events, on_exit))
+        [worker_id] = (worker.id for worker in self.pool._workers if worker.start is start)
+        self.links.append(HandLink(engine_for(self.voices, start.role, worker_id), on_events, on_exit))
         return self.links[-1]
 
     @property

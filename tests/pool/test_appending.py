@@ -125,8 +125,10 @@ def test_text_after_the_limit_is_ignored():
 
 def test_a_job_that_stops_before_it_has_all_its_text_is_not_passed_off_as_whole():
     pool = Puppets(ONE_SPEAKER)
-    pool.finish(request := pool.submit("One", stream=True, final=False))
-    assert request.ending == "guard"
+    pool.begin(request := pool.submit("One", stream=True, final=False))
+    request.take()
+    pool.finish(request)
+    assert "ended too soon" in request.error.message
 
 
 @pytest.mark.parametrize(("normalize", "words", "hint"), [(False, 2000, "too long"), (True, 220_000, "1 MiB")])

@@ -48,34 +48,64 @@ def test_a_request_that_loses_its_decode_worker_is_prefilled_afresh():
     assert (pool.holder(request), prefill.link[-1].kv) == (prefill, None)
 
 
-def test_after_a_kill_requests_run_together_and_after_a_second_apart():
+@pytest.mark.parametrize("killed", [False, True])
+def test_requests_run_together_after_one_death_and_apart_after_two_until_the_cause_is_found(killed):
     pool = Puppets()
     [worker], requests = pool.workers, [pool.submit() for _ in range(3)]
     for held_after in 3, 1:
         for request in requests:
             pool.begin(request)
-        pool.lose(worker, killed=True)
+        pool.lose(worker, killed)
         pool.wait(1)
         assert (len(worker.requests), pool.ended) == (held_after, [])
     pool.begin(requests[0])
-    pool.lose(worker, killed=True)
-    assert pool.ended == requests[:1]
+    pool.lose(worker, killed)
+    pool.wait(1)
+    assert (pool.ended, worker.requests) == (requests[:1], set(requests[1:]))
     assert isinstance(requests[0].error, EngineError)
 
 
 def test_a_suspect_that_gets_well_past_the_crash_lets_the_next_one_run():
     pool = Puppets()
     [worker], book, other = pool.workers, pool.submit(), pool.submit()
-    pool.begin(book, seconds=10)
-    pool.begin(other)
-    pool.lose(worker)
-    pool.wait(1)
+    for _ in range(2):
+        pool.begin(book, seconds=10)
+        pool.begin(other)
+        pool.lose(worker)
+        pool.wait(1)
     pool.begin(book, seconds=11)
     assert pool.dispatcher.queue == [other]
     pool.say(worker, Audio(pool.job(book).id, bytes(5 * SECOND)))
     pool.begin(other)
     pool.lose(worker)
     assert (pool.ended, pool.dispatcher.queue) == ([other], [book])
+
+
+def test_suspects_do_not_expire_while_they_wait_for_each_other():
+    pool = Puppets(queue_timeout=10)
+    requests = [pool.submit() for _ in range(20)]
+    for _ in range(2):
+        for request in requests:
+            pool.begin(request)
+        pool.lose(pool.workers[0])
+        pool.wait(1)
+    for request in requests:
+        pool.begin(request)
+        pool.wait(60)
+        pool.finish(request)
+    assert {request.state for request in requests} == {State.DONE}
+
+
+@pytest.mark.parametrize("options", [{"text": "A. [pause 1s] B."}, {"n": 3, "response": "json"}], ids=str)
+def test_one_callers_jobs_kill_only_two_workers(options):
+    pool = Puppets()
+    takes = pool.submit_takes(**options)
+    for _ in range(2):
+        for job in [job for take in takes for job in pool.jobs(take)]:
+            pool.begin(job)
+        pool.lose(pool.workers[0])
+        pool.wait(1)
+    assert pool.ended == takes
 
 
 def test_a_request_whose_crash_comes_at_no_fixed_point_is_not_run_for_ever():
@@ -97,12 +127,12 @@ def test_only_a_request_that_both_workers_had_begun_is_given_up_and_kills_are_no
         pool.say(pool.workers[0], Accepted(pool.job(guilty).id))
         pool.lose(pool.workers[0], killed)
         pool.wait(1)
-    assert isinstance(guilty.error, error)
+    assert (type(guilty.error), guilty.error.retryable) == (error, False)
     assert pool.holder(unseen)
 
 
 def test_a_deadline_holds_however_many_workers_die():
-    pool = Puppets(queue_timeout=100)
+    pool = Puppets(queue_timeout=100, worker_timeout=10)
     request = pool.submit()
     pool.begin(request)
     for _ in range(4):
@@ -185,5 +215,5 @@ def test_a_full_disk_fails_only_the_request_that_met_it(monkeypatch):
     pool.begin(job := pool.job(long), seconds=61)
     pool.begin(short)
     pool.finish(short)
-    assert ("No space" in long.error.message, short.state) == (True, State.DONE)
+    assert ("No space" in long.error.message, long.error.retryable, short.state) == (True, True, State.DONE)
     assert Cancel(job.id) in pool.workers[0].link

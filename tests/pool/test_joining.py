@@ -9,7 +9,6 @@ import pytest
 
 from tests.pool.puppets import LONG_FORM, Puppets
 from workerpool import EngineError, Unavailable
-from workerpool.errors import RanAway
 from workerpool.messages import Audio, Cancel, Failed, Pause, Segment
 from workerpool.pool import State
 from workerpool.pool.buffers import SECOND
@@ -95,29 +94,12 @@ def test_a_job_that_started_ahead_is_cut_to_what_the_earlier_ones_left():
     assert [(caption.end, caption.text) for caption in request.captions] == [(200 / 7.5, "A."), (40, None)]
 
 
-def test_a_request_ends_at_the_longest_allowed_with_its_pauses_counted(monkeypatch):
+def test_a_request_fails_at_the_longest_allowed_with_its_pauses_counted(monkeypatch):
     monkeypatch.setattr("workerpool.pool.jobs.MAX_SECONDS", 2)
-    request = run("A. [pause 1s] B.", count=4)
-    assert (audio_of(request), request.ending) == (frames("A", 4) + bytes(SECOND) + frames("B", 3), "guard")
-
-
-@pytest.mark.parametrize("limit", [None, 3600])
-def test_a_job_that_runs_away_ends_the_request_there(limit):
-    pool = Puppets()
-    request = pool.submit("A. [pause 1s] B. [pause 1s] C.", format="pcm", max_seconds=limit)
-    first, second, third = pool.jobs(request)
-    pool.begin(second, pcm=frames("B", 9))
-    pool.finish(second, "length")
-    speak(pool, first)
-    assert (audio_of(request), request.ending) == (frames("A", 3) + bytes(SECOND) + frames("B", 9), "guard")
-    assert pool.workers[0].link[-1] == Cancel(third.id)
-
-
-def test_a_stream_raises_the_guard_after_its_audio():
     chunks = []
-    with pytest.raises(RanAway):
-        chunks.extend(run("A. [pause 1s] B.", count=1000, stream=True))
-    assert b"".join(chunks) == frames("A", 81)
+    with pytest.raises(EngineError, match=r"Passage 2 \('B.'\).*12 hours"):
+        chunks.extend(run("A. [pause 1s] B.", count=4, stream=True))
+    assert b"".join(chunks) == frames("A", 4) + bytes(SECOND) + frames("B", 3)
 
 
 def test_one_failed_job_fails_its_request_and_frees_the_rest():

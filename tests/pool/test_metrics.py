@@ -42,6 +42,14 @@ def test_requests_move_the_metrics_and_are_logged_once_without_their_text(daemon
     assert "Private" not in daemon.log
 
 
+def test_counters_exist_before_anything_has_happened():
+    with Stage(warm=False) as stage:
+        figures = scrape(stage)
+    outcomes = "done", "failed", "cancelled", "queue_full", "unavailable", "too_large", "internal_error", "not_found"
+    names = "voice_cache_total:hit", "voice_cache_total:miss", "restarts_total:0", "retakes_total"
+    assert {figures[name] for name in (*names, *(f"requests_total:{outcome}" for outcome in outcomes))} == {0}
+
+
 def test_the_manual_lists_every_metric(daemon):
     manual = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text()
     served = {family.name for family in families(daemon) if re.fullmatch(r"workerpool_.*(?<!_created)", family.name)}

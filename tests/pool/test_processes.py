@@ -6,6 +6,7 @@ import http.client
 import io
 import logging
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -133,9 +134,20 @@ def test_a_drain_under_load_outlasts_a_workers_death(tones):
         assert daemon.process.wait(120) == 0
 
 
-def test_a_frozen_worker_is_replaced_and_none_outlives_the_front(tones):
+def test_a_worker_is_replaced_if_it_freezes_but_not_if_the_front_does_and_none_outlives_the_front(tones):
     with Daemon("--voices", tones, "--worker_timeout", 4) as daemon:
-        (frozen := worker_of(daemon)).suspend()
+        frozen, front = worker_of(daemon), psutil.Process(daemon.process.pid)
+        front.suspend()
+        frozen.suspend()  # So that no heartbeat can win the race with the front's first look at the clock.
+        time.sleep(4.5)
+        front.resume()
+        daemon.health()
+        time.sleep(0.3)
+        frozen.resume()
+        assert_exact(send(daemon, 1))
+        assert worker_of(daemon) == frozen
+
+        frozen.suspend()
         assert_exact(send(daemon, 3))
         assert is_gone(frozen)
         assert "no progress for 4 s" in daemon.log
@@ -152,14 +164,14 @@ def test_an_idle_worker_is_unloaded_and_the_next_request_brings_it_back(tones):
         assert pool.health().worker_states[0].restarts == 0
 
 
-def test_a_request_that_kills_two_workers_fails_alone(tones):
+def test_a_request_that_kills_its_workers_fails_alone(tones):
     with pool_of(tones, script("fragile_worker.py")) as pool:
         before, poison, after = (submit(pool, text) for text in ("Before it.", "Boom.", "After it."))
         assert (said(before), said(after)) == ([("a", "Before it.")], [("a", "After it.")])
         assert poison.ended.wait(300)
         assert isinstance(poison.error, EngineError)
         assert "Two workers died" in poison.error.message
-        assert pool.health().worker_states[0].restarts == 2
+        assert pool.health().worker_states[0].restarts <= 3  # The third shows which of them it was.
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,12 @@ def test_a_reader_who_is_behind_gets_whole_frames():
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
-def test_the_guard_is_raised_after_all_that_the_encoder_held(asynchronous):
+def test_cut_speech_is_raised_after_all_that_the_encoder_held(asynchronous):
     pool = Puppets()
 
     def listen(ending, chunks):
-        pool.begin(request := pool.submit(stream=True, format="mp3", speed=1.5))
+        pool.begin(request := pool.submit(stream=True, format="mp3", speed=1.5), seconds=2)
+        request.take()  # Or it would be made again.
         pool.finish(request, ending)
 
         async def on_a_loop():

@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from tests.pool.puppets import LONG_FORM, ONE_SPEAKER, Puppets
-from workerpool.messages import CannotStart
+from workerpool.messages import CannotStart, Loading
 
 
 def test_back_off_doubles_to_a_limit_and_a_steady_worker_resets_it():
@@ -50,6 +50,53 @@ def test_failures_are_not_saved_up_over_idle_unloads():
         pool.wait(30)
         pool.finish(request)
     assert pool.supervisor.failure is None
+
+
+def test_a_reload_that_hangs_is_not_ready_and_in_the_end_is_replaced():
+    pool = Puppets(idle_unload=1, worker_timeout=10)
+    [worker] = pool.workers
+
+    def load(seconds, fraction):
+        pool.say(worker, Loading("loading weights", fraction))
+        pool.wait(seconds, warm=False)
+
+    pool.wait(2)
+    pool.submit()
+    pool.wait(0, warm=False)
+    for step in range(5):
+        load(9, step / 10)
+    assert pool.supervisor.unloaded
+    load(2, 0.4)
+    assert (pool.supervisor.unloaded, worker.restarts) == (False, 0)
+    load(600, 0.4)
+    assert worker.restarts == 1
+
+
+def test_a_reload_that_fails_is_not_ready():
+    pool = Puppets(idle_unload=1)
+    pool.wait(2)
+    pool.submit()
+    fail_to_start(pool, pool.workers[0])
+    assert not pool.supervisor.unloaded
+
+
+def test_a_first_start_may_compile_for_as_long_as_it_takes():
+    pool = Puppets()
+    [worker] = pool.workers
+    worker.state, worker.info = "starting", None
+    pool.wait(3600, warm=False)
+    assert (worker.state, pool.supervisor.failure) == ("starting", None)
+
+
+def test_time_in_which_the_front_stood_still_counts_against_nobody():
+    pool = Puppets(batch_per_worker=1)
+    pool.begin(pool.submit(stream=True), seconds=30)
+    pool.begin(pool.submit())
+    pool.submit(), pool.submit(patient=True)
+    pool.now += 3600
+    pool.supervisor.postpone(3600, pool.now)
+    pool.supervisor.tick(pool.now)
+    assert (pool.workers[0].restarts, pool.ended) == (0, [])
 
 
 def test_a_worker_with_work_is_not_unloaded():

@@ -11,10 +11,14 @@ WAKES_PER_ITERATION = 3
 
 
 class Condition:
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
+    def __init__(self, lock: "threading.RLock | None" = None) -> None:
+        self.lock = lock or threading.RLock()
         self._threads = threading.Condition(self.lock)
         self._coroutines: list[tuple[LoopWaker, asyncio.Future[None]]] = []
+
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self._coroutines)
 
     def wait_for(self, predicate: Callable[[], bool]) -> None:
         with self.lock:

@@ -1,23 +1,36 @@
 """Sends jobs to workers, and acts on what comes back. No threads and no clock: callers lock, and pass the time."""
 
+import logging
 from collections.abc import Callable
 
-from workerpool.errors import Cancelled, EngineError, InvalidRequest, QueueFull, TooLarge, TTSError, Unavailable
+from workerpool.errors import (
+    NO_WORKER_FREE,
+    Cancelled,
+    EngineError,
+    InvalidRequest,
+    QueueFull,
+    TooLarge,
+    TTSError,
+    Unavailable,
+)
 from workerpool.messages import Accepted, Admitted, Audio, Cancel, Failed, Finished, Pause, Prefilled
 from workerpool.options import MAX_TEXT_BYTES
+from workerpool.pool import crashes
 from workerpool.pool.cutting import check_length
+from workerpool.pool.faults import Fault
 from workerpool.pool.jobs import JobRecord
 from workerpool.pool.placement import Placement
+from workerpool.pool.quota import SpoolQuota
 from workerpool.pool.request import Request
 from workerpool.pool.worker import Worker
-from workerpool.settings import Settings
+from workerpool.settings import QUEUE_SECONDS, Settings
 from workerpool.text.script import Passage
-from workerpool.units import SAMPLE_RATE
+
+log = logging.getLogger("workerpool")
 
 # Seconds of unread audio at which a stream is paused, and at which it goes on.
 PAUSE_AT, RESUME_AT = 30, 15
-# A job that gets this many samples past the point at which its worker died is no longer a suspect.
-CLEARED_AFTER = 5 * SAMPLE_RATE
+MOST_RETAKES = 2  # Of one job.
 
 JobEvent = Accepted | Admitted | Prefilled | Audio | Finished | Failed
 
@@ -27,6 +40,8 @@ class Dispatcher:
         self.settings, self.workers = settings, workers
         self.requests: dict[Request, None] = {}  # All that have not ended, oldest first.
         self.total_processed = 0
+        self.progress_at = 0.0  # When a job, a reader or the loading of a needed worker last moved on.
+        self.spool = SpoolQuota(settings)
         self._placement = Placement(settings, workers, self.requests)
         self._on_end = on_end
 
@@ -35,19 +50,25 @@ class Dispatcher:
         """The requests that wait for a slot."""
         return [request for request in self.requests if not request.decoding and not request.jobs.running]
 
-    def submit(self, takes: list[Request], now: float) -> None:
-        """Accept all of a request's takes, or none. An idle pool refuses nothing: a retry would fare no better."""
-        stream, queue = takes[0].is_stream, self.queue
+    def has_room(self, takes: int, *, stream: bool) -> bool:
+        """An idle pool has room for anything: a retry would fare no better."""
+        queue = self.queue
         free = sum(worker.free_slots(stream=stream) for worker in self.workers if worker.decodes)
         # Queued requests get the free slots first. One may be waiting for a prefill worker while a slot is free.
         ahead = sum(request.is_stream == stream for request in queue)
-        must_wait = len(takes) - max(0, free - ahead)
-        if must_wait > 0 and len(queue) + must_wait > self.settings.max_queue and self.requests:
-            raise QueueFull(f"The queue is full, with {len(queue)} requests waiting. Try again shortly.")
+        must_wait = takes - max(0, free - ahead)
+        return must_wait <= 0 or len(queue) + must_wait <= self.settings.max_queue or not self.requests
+
+    def submit(self, takes: list[Request], now: float) -> None:
+        """Accept all of a request's takes, or none."""
+        self.spool.check(takes)
+        if not self.has_room(len(takes), stream=takes[0].is_stream):
+            raise QueueFull(f"The queue is full, with {len(self.queue)} requests waiting. Try again shortly.")
+        self.spool.hold(takes)
         for request in takes:
             self.requests[request] = None
             if request.jobs.ending:
-                self._end(request, None, now)
+                self._end(request, request.jobs.error_at_end(), now)
         self.dispatch(now)
 
     def dispatch(self, now: float) -> None:
@@ -63,22 +84,28 @@ class Dispatcher:
         if event.id not in worker.jobs:  # It was cancelled while this event was on its way.
             return
         request, job = worker.jobs[event.id]
+        if not isinstance(event, Accepted):
+            self.progress_at = now
         try:
             match event:
                 case Accepted():
                     job.accepted = True
                 case Admitted():
                     job.admitted = True
+                    if worker.decodes:
+                        self._make_patient(request)
                     request.admit(now, to_decode=worker.decodes)
                     self._pause_if_behind(request, now)
                 case Prefilled():
                     self._prefilled(worker, request, job, event, now)
                 case Audio():
                     request.write(job, event.pcm, now)
+                    self.spool.grow(request)
                     self._pause_if_behind(request, now)
-                    if job.crashes and job.samples > job.crashed_at + CLEARED_AFTER:
-                        job.crashes, job.suspect = 0, False
+                    if crashes.clear_if_past(job):
                         self.dispatch(now)
+                case Finished() if fault := request.jobs.fault(job, event):
+                    self._retake(request, job, fault, now)
                 case Finished():
                     self._job_done(worker, request, job)
                     request.finish_job(job, event, now)
@@ -87,7 +114,10 @@ class Dispatcher:
                     self._release(job)
                     self.end(request, (InvalidRequest if event.callers_fault else EngineError)(event.reason), now)
         except OSError as error:
-            self.end(request, EngineError(f"The reply could not be spooled to disk: {error.strerror}."), now)
+            reason = f"The reply could not be spooled to disk: {error.strerror}."
+            self.end(request, EngineError(reason, retryable=True), now)
+        except (TooLarge, QueueFull) as refusal:  # It has outgrown the spool.
+            self.end(request, refusal.with_traceback(None), now)
 
     def extend(self, request: Request, tail: list[Passage], now: float, *, final: bool) -> None:
         """More text has come. A job that no worker holds needs no message: it starts with all its text."""
@@ -115,47 +145,30 @@ class Dispatcher:
             return
         if request.cancel_wanted:
             self.end(request, Cancelled("The request was cancelled."), now)
-        elif request.paused_since is not None and request.unread_seconds > RESUME_AT:
-            request.paused_since = now
         elif request.paused_since is not None:
-            self._set_paused(request, now, paused=False)
+            request.paused_since = self.progress_at = now
+            self._resume_if_caught_up(request, now)
 
     def worker_died(self, worker: Worker, now: float, *, killed: bool) -> None:
-        """Run its jobs again, unless a reader already has some of a job's audio, or two workers have died under it.
-
-        A job that was in a crash is a suspect, and suspects run on separate workers to show which one is the cause.
-        That is slow, so after a worker is `killed` from outside, only a second death makes its jobs suspects.
-        """
+        """Run its jobs again, unless a reader already has some of a job's audio, or a job is found to be the cause."""
         lost = list(worker.jobs.values())
-        accepted = [job for _, job in lost if job.accepted]
-        crashed_before = [job for job in accepted if job.crashes]
-        given_up = [job for job in crashed_before if job.suspect or len(crashed_before) == 1]
-        at_fault = [job for job in given_up if job.suspect or not killed]
-        for request in {request for request, job in lost if job.accepted}:
-            request.crashes += 1
-        for job in accepted:
-            job.crashes += 1
-            job.crashed_at = max(job.crashed_at, job.samples)  # It only grows, so reruns come to an end.
-            job.suspect = job.crashes > 1 or not killed
+        given_up = crashes.blame(lost, self.requests, killed=killed)
         for _, job in lost:
             self._release(job)
         for request, job in lost:
             if request.ended.is_set():  # By another of its jobs.
                 continue
-            if job in at_fault:
-                self._end(request, EngineError("Two workers died while making this request. Try another text."), now)
-            elif job in given_up:
-                self._end(request, Unavailable("Two workers died under this request. Send it again."), now)
-            elif request.rewind(job):
+            if job in given_up:
+                self._end(request, given_up[job], now)
+            elif request.rewind(job, lost=True):
                 self._requeue_if_idle(request, now)
-                if request.paused_since is not None and request.unread_seconds <= RESUME_AT:
-                    self._set_paused(request, now, paused=False)
+                self._resume_if_caught_up(request, now)
             else:
                 self._end(request, Unavailable("The worker died mid-stream. Send the request again."), now)
         self.dispatch(now)
 
     def expire(self, now: float) -> None:
-        waited, unread = self.settings.queue_timeout, self.settings.reader_timeout
+        waited, unread = self.settings.queue_timeout or QUEUE_SECONDS, self.settings.reader_timeout
         for request in list(self.requests):
             if request.cancel_wanted:
                 self.reader_changed(request, now)
@@ -163,7 +176,19 @@ class Dispatcher:
                 if now - request.paused_since > unread:
                     self.end(request, Cancelled(f"The stream was dropped, as nobody read it for {unread:g} s."), now)
             elif (since := request.waiting_since) and now - since > waited and not self._waits_for_text(request):
-                self.end(request, Unavailable(f"No worker was free within {waited:g} s. Try again later."), now)
+                if not request.patient:
+                    self.end(request, Unavailable(f"{NO_WORKER_FREE} within {waited:g} s. Try again later."), now)
+                elif now - self.progress_at > (stalled := max(waited, 2 * self.settings.worker_timeout)):
+                    self.end(request, Unavailable(f"The workers made no progress for {stalled:g} s."), now)
+
+    def postpone(self, seconds: float, now: float) -> None:
+        """Leave this much of the past out of every wait."""
+        self.progress_at = min(now, self.progress_at + seconds)
+        for request in self.requests:
+            if request.waiting_since is not None:
+                request.waiting_since = min(now, request.waiting_since + seconds)
+            if request.paused_since is not None:
+                request.paused_since = min(now, request.paused_since + seconds)
 
     def end(self, request: Request, error: TTSError | None, now: float) -> None:
         self._end(request, error, now)
@@ -180,10 +205,29 @@ class Dispatcher:
     def _go_on(self, request: Request, now: float) -> None:
         """After a job has finished or text has come: end the request if it is complete, and fill the free slots."""
         if request.jobs.ending:
-            self._end(request, None, now)
+            self._end(request, request.jobs.error_at_end(), now)
         else:
             self._pause_if_behind(request, now)
         self.dispatch(now)
+
+    def _retake(self, request: Request, job: JobRecord, fault: Fault, now: float) -> None:
+        """Make a failed generation again with another seed, unless the reader already has some of it."""
+        self._release(job)
+        error = request.jobs.error(job, fault)
+        if not request.rewind(job, lost=False) or job.retakes == MOST_RETAKES:
+            self.end(request, error, now)
+            return
+        log.warning("request=%s %s It is made again.", request.request_id, error.summary)
+        job.retakes += 1
+        request.retakes += 1
+        self._resume_if_caught_up(request, now)
+        self.dispatch(now)
+
+    def _make_patient(self, begun: Request) -> None:
+        """Once one take has begun, the others may be waiting behind it."""
+        if not begun.patient:
+            for request in self.requests if begun.prepared.options.n > 1 else [begun]:
+                request.patient |= request.prepared is begun.prepared
 
     def _prefilled(self, worker: Worker, request: Request, job: JobRecord, event: Prefilled, now: float) -> None:
         if request.times.prefilled is None or request.times.first_audio is None:
@@ -214,6 +258,10 @@ class Dispatcher:
         if request.paused_since is None and request.unread_seconds >= PAUSE_AT:
             self._set_paused(request, now, paused=True)
             self.reader_changed(request, now)  # A reader who caught up just before the pause did not report it.
+
+    def _resume_if_caught_up(self, request: Request, now: float) -> None:
+        if request.paused_since is not None and request.unread_seconds <= RESUME_AT:
+            self._set_paused(request, now, paused=False)
 
     def _set_paused(self, request: Request, now: float, *, paused: bool) -> None:
         request.paused_since = now if paused else None

@@ -7,15 +7,17 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from workerpool.errors import CutSpeech
 from workerpool.messages import Append, Finished, Job, Turn, Voice
 from workerpool.pool.buffers import Spool, StreamBuffer
 from workerpool.pool.cutting import cut_into_jobs
+from workerpool.pool.faults import Fault
 from workerpool.pool.prepared import Prepared
 from workerpool.text.script import Passage
 from workerpool.units import FRAME_SAMPLES, MAX_SECONDS, SAMPLE_BYTES, SAMPLE_RATE
 
-# The text was all spoken; the caller's own `max_seconds` was reached; or the run-away guard cut it short.
-Ending = Literal["stop", "limit", "guard"]
+# The text was all spoken; or the caller's own `max_seconds`, or a random model's limit, was reached.
+Ending = Literal["stop", "limit"]
 
 _job_ids = itertools.count()
 
@@ -46,6 +48,7 @@ class JobRecord:
     sent_characters: int | None = None  # How much text its worker has. None once the worker has all of it.
     samples: int = 0
     finished: Finished | None = None
+    retakes: int = 0  # How often it was made again with another seed.
     crashes: int = 0
     crashed_at: int = 0  # The most samples that it had when a worker died.
     suspect: bool = False  # Of causing a crash.
@@ -58,6 +61,7 @@ class Jobs:
         self.final = final  # False while more text may come.
         self.unfinished: dict[int, JobRecord] = {}  # By id, in the order of the script.
         self.samples = 0  # Made so far, in any order.
+        self.written_seconds = 0.0  # Of speech, with attempts that were dropped.
         self.captions: list[Caption] = []
         self.ending: Ending | None = None
         self._prepared, self._seed, self._audio = prepared, seed, audio
@@ -69,9 +73,10 @@ class Jobs:
         self._joined = 1  # How many passages have their speech in the recording.
         self._unjoined: collections.deque[JobRecord] = collections.deque()  # Records of the passages after those.
         self._unjoined_samples = 0  # The sum of their `expected`.
+        self._spoken_whole = 0  # How many of the joined jobs were not cut by the limit.
         self._joined_samples = 0
         self._joined_pause = 0  # How many samples of the last joined passage's pause have been added.
-        self._cut_short = False  # A job has ended early, so no later one is of any use.
+        self._cut_short = False  # A job has reached the limit, so no later one is of any use.
         self._join()
 
     @property
@@ -112,11 +117,12 @@ class Jobs:
             id=job.id,
             turns=[Turn(speakers.index(turn.speaker), turn.text) for turn in turns],
             voices=[self._voices[speaker] for speaker in speakers],
-            seed=job_seed(self._seed, job.passage - 1),
+            seed=job_seed(self._seed, job.passage - 1, job.retakes),
             cfg_scale=prepared.cfg_scale,
             steps=prepared.steps,
             max_frames=self._max_frames(turns),
             required_frames=min(self._max_frames(turns), prepared.model.guard_frames(turns)),
+            check_ending=prepared.options.normalize,
             listener=self._is_stream,
             speed=prepared.options.speed,
             buffered_seconds=buffered_seconds,
@@ -159,6 +165,7 @@ class Jobs:
         self._audio.write(job.id, pcm)
         job.samples += len(pcm) // SAMPLE_BYTES
         self.samples += len(pcm) // SAMPLE_BYTES
+        self.written_seconds += len(pcm) / SAMPLE_BYTES / SAMPLE_RATE
 
     def rewind(self, job: JobRecord) -> bool:
         """Forget the job's work, in order to run it again. False if the reader already has some of its audio."""
@@ -167,6 +174,23 @@ class Jobs:
         self.samples -= job.samples
         job.samples, job.prefilled = 0, False
         return True
+
+    def fault(self, job: JobRecord, event: Finished) -> Fault | None:
+        """Why this ending of a job cannot be used, if it cannot."""
+        if event.ending == "length":
+            at_limit = job.samples >= FRAME_SAMPLES * self._frames_left
+            return None if at_limit or self._prepared.model.endless else Fault.RAN_AWAY
+        return Fault.TOO_SOON if event.ending == "early" or job.sent_characters is not None else None
+
+    def error(self, job: JobRecord, fault: Fault) -> CutSpeech:
+        return fault.error(job.passage, self._passages[job.passage].turns, job.retakes + 1)
+
+    def error_at_end(self) -> CutSpeech | None:
+        """Once it has an ending: a limit that the caller did not set is a failure."""
+        if self.ending == "stop" or self._prepared.options.max_seconds is not None or self._prepared.model.endless:
+            return None
+        number = min(self._spoken_whole + 1, len(self._passages) - 1)
+        return Fault.TOO_LONG.error(number, self._passages[number].turns)
 
     def finish(self, job: JobRecord, event: Finished) -> None:
         if isinstance(self._audio, Spool):
@@ -186,10 +210,6 @@ class Jobs:
     @property
     def _frames_left(self) -> int:
         return (self._limit - self._joined_samples) // FRAME_SAMPLES
-
-    @property
-    def _ending_at_limit(self) -> Ending:
-        return "guard" if self._prepared.options.max_seconds is None else "limit"
 
     def _max_frames(self, turns: list[Turn]) -> int:
         if self._prepared.options.max_seconds is not None:  # The caller's own limit replaces the guard.
@@ -219,7 +239,7 @@ class Jobs:
             self.samples += samples
         more_speech = self._joined < len(self._passages)
         if samples < wanted or (more_speech and self._frames_left < 1):
-            return self._ending_at_limit
+            return "limit"
         return "stop" if self.final and not more_speech else None
 
     def _join_speech(self, job: JobRecord) -> Ending | None:
@@ -238,14 +258,18 @@ class Jobs:
         self._unjoined_samples -= job.expected
         self._joined_samples += samples
         self._joined, self._joined_pause = self._joined + 1, 0
-        if job.finished.ending == "stop" and samples == job.samples and job.sent_characters is None:
-            return None
-        return self._ending_at_limit if self._frames_left < 1 else "guard"
+        if job.finished.ending != "stop" or samples < job.samples:
+            return "limit"
+        self._spoken_whole += 1
+        return None
 
 
-def job_seed(seed: int, number: int) -> int:
-    """A request's first job has its seed, and each later one derives its own."""
-    return int.from_bytes(hashlib.sha256(f"{seed}/{number}".encode()).digest()[:4]) if number else seed
+def job_seed(seed: int, number: int, retakes: int) -> int:
+    """A request's first job has its seed. Each later one, and each retake, derives its own."""
+    if not number and not retakes:
+        return seed
+    place = f"{seed}/{number}/{retakes}" if retakes else f"{seed}/{number}"
+    return int.from_bytes(hashlib.sha256(place.encode()).digest()[:4])
 
 
 def _pause_samples(passage: Passage) -> int:

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from workerpool.errors import EngineError, SetupError, TTSError, loggable
 from workerpool.messages import Stats
 from workerpool.pool.request import Request, State
 from workerpool.pool.worker import Worker
@@ -19,8 +20,8 @@ FACTORS = (0.02, 0.05, 0.1, 0.2, 0.5, 0.8, 1, 1.5, 2, 5, 10, 30)
 
 
 class Metrics(Collector):
-    def __init__(self, workers: list[Worker], queue_size: Callable[[], int]) -> None:
-        self._workers, self._queue_size = workers, queue_size
+    def __init__(self, workers: list[Worker], queue_size: Callable[[], int], spool_used: Callable[[], int]) -> None:
+        self._workers, self._queue_size, self._spool_used = workers, queue_size, spool_used
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -35,8 +36,11 @@ class Metrics(Collector):
         self._factor = histogram("real_time_factor", "Seconds of work for a second of audio", FACTORS)
         self._outcomes = Counter("workerpool_requests", "Requests by outcome", ["outcome"], registry=registry)
         self._cache = Counter("workerpool_voice_cache", "Voice prefix look-ups", ["result"], registry=registry)
-        for outcome in State.DONE, State.FAILED, State.CANCELLED:  # Or `increase` misses the first of each.
-            self._outcomes.labels(outcome.value)
+        self._retakes = Counter("workerpool_retakes", "Generations that failed and were made again", registry=registry)
+        # A counter that first appears at 1 shows no increase, so an alert would miss it.
+        for outcome in State.DONE.value, State.FAILED.value, State.CANCELLED.value, *_refusal_codes(TTSError):
+            self._outcomes.labels(outcome)
+        self.stepped(Stats())
 
     def stepped(self, stats: Stats) -> None:
         if stats.rows:
@@ -52,6 +56,7 @@ class Metrics(Collector):
     def ended(self, request: Request) -> None:
         times = request.times
         self._outcomes.labels(request.state.value).inc()
+        self._retakes.inc(request.retakes)
         if times.admitted is not None:
             self._queue_wait.observe(times.admitted - times.arrived)
         if times.first_audio is not None:
@@ -62,13 +67,14 @@ class Metrics(Collector):
             "request=%s outcome=%s bytes=%d seed=%d audio_s=%.2f ttfb_ms=%s gen_s=%.2f %s",
             *(request.request_id, request.state.value, request.text_bytes, request.seed, request.duration),
             *(request.ttfb_ms, request.gen_time or 0),
-            f"error={request.error.message!r}" if request.error else f"finish={request.finish_reason}",
+            f"error={loggable(request.error)!r}" if request.error else f"finish={request.finish_reason}",
         )
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("workerpool_queue_size", "Accepted requests that are not running", self._queue_size())
+        yield GaugeMetricFamily("workerpool_spool_bytes", "The part of the spool's quota in use", self._spool_used())
         held = GaugeMetricFamily("workerpool_held_requests", "Requests that hold at least one slot", labels=["worker"])
-        used = GaugeMetricFamily("workerpool_kv_used_positions", "KV reserved by requests", labels=["worker"])
+        used = GaugeMetricFamily("workerpool_kv_used_positions", "KV in the blocks that jobs hold", labels=["worker"])
         total = GaugeMetricFamily("workerpool_kv_total_positions", "KV that the budget allows", labels=["worker"])
         restarts = CounterMetricFamily("workerpool_restarts", "Workers replaced", labels=["worker"])
         for worker in self._workers:
@@ -78,3 +84,11 @@ class Metrics(Collector):
             total.add_metric(label, worker.stats.kv_total)
             restarts.add_metric(label, worker.restarts)
         yield from (held, used, total, restarts)
+
+
+def _refusal_codes(kind: type[TTSError]) -> Iterator[str]:
+    """With those that the HTTP front declares, which the pool cannot import."""
+    if kind not in (EngineError, SetupError):
+        yield kind.code
+        for subclass in kind.__subclasses__():
+            yield from _refusal_codes(subclass)

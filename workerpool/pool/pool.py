@@ -13,6 +13,7 @@ from workerpool.audio import VoiceLibrary
 from workerpool.errors import STILL_LOADING, SetupError, Unavailable
 from workerpool.messages import Capabilities, Died, Event, Loading, Mode, Role, Stats
 from workerpool.options import Options
+from workerpool.pool.condition import Condition
 from workerpool.pool.dispatcher import Dispatcher
 from workerpool.pool.metrics import Metrics
 from workerpool.pool.prepared import Prepared, prepare
@@ -67,10 +68,11 @@ class Pool:
         self._launch = launch or (launch_on_ray if settings.ray else ProcessLink)
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
+        self._room = Condition(self._lock)
         self._workers = plan_workers(settings)
         self._dispatcher = Dispatcher(settings, self._workers, self._ended)
         self._supervisor = Supervisor(self._dispatcher, self.library, self._connect, warn_if_slow=warn_if_slow)
-        self.metrics = Metrics(self._workers, lambda: self.health().queue_size)
+        self.metrics = Metrics(self._workers, lambda: self.health().queue_size, self._spool_used)
         self.observers: list[Callable[[Request], None]] = [self.metrics.ended]  # Run at each ending, under the lock.
         self._tracer = configured_tracer()
         if self._tracer:
@@ -104,6 +106,7 @@ class Pool:
             for request in list(self._dispatcher.requests):
                 self._dispatcher.end(request, Unavailable("The server stopped. Try again."), time.monotonic())
             self._changed.notify_all()
+            self._announce_room()
             self._changed.wait_for(lambda: not self._links, EXIT_SECONDS)
         if self._tracer:
             self._tracer.close()
@@ -120,11 +123,13 @@ class Pool:
         traceparent: str | None = None,
         *,
         even_if_draining: bool = False,
+        patient: bool = False,
         final: bool = True,
     ) -> list[Request]:
         """Queue one request for each take, at once. `arrived` is the time.monotonic() at which the caller asked.
 
         `even_if_draining` is for the rest of accepted work, such as a WebSocket's next sentence.
+        A `patient` request waits for as long as the pool makes progress, as does any that has begun.
         A request that is not `final` gets the rest of its text by `Request.append`.
         """
         if not final and not prepared.model.takes_pieces:
@@ -132,7 +137,7 @@ class Pool:
         request_id, arrived = request_id or new_request_id(), arrived or time.monotonic()
         takes = [Request(prepared, take, request_id, arrived, self, final=final) for take in range(prepared.options.n)]
         for request in takes:
-            request.traceparent = traceparent
+            request.traceparent, request.patient = traceparent, patient
         with self._lock:
             if self.status == "stopped" or (self.status == "draining" and not even_if_draining):
                 raise Unavailable("The server is shutting down. Try again shortly.")
@@ -141,6 +146,10 @@ class Pool:
                 raise Unavailable(STILL_LOADING)
             self._dispatcher.submit(takes, time.monotonic())
         return takes
+
+    async def wait_for_room(self) -> None:
+        """Return when the queue would take a stream, or the pool has stopped. Another caller may be quicker."""
+        await self._room.async_wait_for(self._has_room)
 
     def reader_changed(self, request: Request) -> None:
         """For `Request`: its reader has cancelled or caught up."""
@@ -163,6 +172,11 @@ class Pool:
         return self._supervisor.failure
 
     @property
+    def progress_at(self) -> float:
+        """The time.monotonic() at which a job, a paused stream's reader or the loading of a needed worker moved on."""
+        return self._dispatcher.progress_at
+
+    @property
     def status(self) -> Status:
         if self._stopped.is_set():
             return "stopped"
@@ -177,13 +191,30 @@ class Pool:
             waiting = len(self._dispatcher.requests) - active
             return Health(self.status, len(states), self._dispatcher.total_processed, waiting, active, states)
 
+    def _has_room(self) -> bool:
+        return self._dispatcher.has_room(1, stream=True)
+
+    def _announce_room(self) -> None:
+        if self._room.is_awaited and self._has_room():
+            self._room.notify_all(urgent=True)
+
+    def _spool_used(self) -> int:
+        with self._lock:
+            return self._dispatcher.spool.used
+
     def _supervise(self) -> None:
+        due = time.monotonic()
         try:
             while not self.failure:
                 with self._lock:
                     if self._stopped.is_set():
                         return
-                    self._supervisor.tick(time.monotonic())
+                    now = time.monotonic()
+                    if now - due > TICK_SECONDS:  # This process was stopped, or starved.
+                        self._supervisor.postpone(now - due, now)
+                    self._supervisor.tick(now)
+                    self._announce_room()
+                due = now + TICK_SECONDS
                 self._stopped.wait(TICK_SECONDS)
         except Exception as error:  # Workers exit with this thread, so stop the pool and fail its requests.
             log.exception("The supervisor failed")
@@ -200,6 +231,7 @@ class Pool:
             with self._changed:
                 if worker.epoch == epoch:
                     self._supervisor.handle(worker, events, time.monotonic())
+                    self._announce_room()
                     self._changed.notify_all()
 
         def on_exit(death: Died) -> None:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from workerpool.audio import Encoding, VoiceLibrary
 from workerpool.errors import STILL_LOADING, Unavailable
-from workerpool.messages import Capabilities, Voice
+from workerpool.messages import USUAL_FRAMES_PER_BYTE, Capabilities, Voice
 from workerpool.options import SEEDS, Options
 from workerpool.pool.cutting import check_length, cut_into_jobs
 from workerpool.settings import Settings
 from workerpool.text import parse_script
 from workerpool.text.script import Passage
+from workerpool.units import FRAME_SECONDS
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Prepared:
     cfg_scale: float
     steps: int
     text_bytes: int
+    speech_seconds: float  # Expected, for an ordinary reading.
+    pause_seconds: float
 
     def with_script(self, passages: list[Passage], voices: list[Voice]) -> "Prepared":
         """The same options for a script that is already parsed. Cleaning its text again could change it."""
@@ -35,7 +38,9 @@ class Prepared:
             passages=cut_into_jobs(passages, voices, self.model, cut_turns=self.options.normalize),
             voices=voices,
             labels=[voice.name for voice in voices],
-            text_bytes=sum(len(turn.text.encode()) for passage in passages for turn in passage.turns),
+            text_bytes=_spoken_bytes(passages),
+            speech_seconds=_speech_seconds(passages),
+            pause_seconds=sum(passage.pause for passage in passages),
         )
 
 
@@ -64,4 +69,14 @@ def prepare(options: Options, library: VoiceLibrary, model: Capabilities | None,
         ),
         steps=options.ddpm_steps or settings.ddpm_steps or model.steps,
         text_bytes=len(options.text.encode()),
+        speech_seconds=_speech_seconds(passages),
+        pause_seconds=sum(passage.pause for passage in passages),
     )
+
+
+def _spoken_bytes(passages: list[Passage]) -> int:
+    return sum(len(turn.text.encode()) for passage in passages for turn in passage.turns)
+
+
+def _speech_seconds(passages: list[Passage]) -> float:
+    return _spoken_bytes(passages) * USUAL_FRAMES_PER_BYTE * FRAME_SECONDS

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import BinaryIO, Literal, Protocol
 
 from workerpool.audio import FileEncoder
-from workerpool.errors import Cancelled, RanAway, TTSError
+from workerpool.errors import Cancelled, TTSError
 from workerpool.messages import Finished, Voice
 from workerpool.options import SEEDS
 from workerpool.pool.buffers import SECOND, TAKE_BYTES, Spool, StreamBuffer
@@ -77,6 +77,9 @@ class Request:
         self.ended = threading.Event()
         self.prompt_tokens = 0
         self.crashes = 0  # Workers that died while they had one of its jobs.
+        self.retakes = 0  # Generations that failed and were made again.
+        self.spool_share = 0  # Bytes of the spool's quota that it holds.
+        self.patient = False  # It waits for as long as the pool makes progress.
         self.processed_by: set[int] = set()  # The workers that have finished one of its jobs.
         self.decoding = False  # A decode worker has admitted one of its jobs. It stays true between jobs.
         self.cancel_wanted = False
@@ -140,8 +143,14 @@ class Request:
         self.cancel_wanted = True
         self._owner.reader_changed(self)
 
+    def close(self) -> None:
+        """Cancel it, drop its audio, and free its share of the spool, which also covers the file that it saved."""
+        self.cancel()
+        with self._changed.lock:
+            self._drop_audio()
+
     def __iter__(self) -> Iterator[bytes]:
-        """The model's PCM as it is made. A failure, or the run-away guard, is raised after the last of it."""
+        """The model's PCM as it is made. A failure is raised after the last of it."""
         while True:
             self._changed.wait_for(self._readable)
             if (pcm := self.take()) is None:
@@ -169,8 +178,6 @@ class Request:
         if ended and not pcm:
             if self.error:
                 raise self.error
-            if self.ending == "guard":
-                raise RanAway("The model ran past its length limit, so the audio may be cut short. Try another seed.")
             return None
         return pcm
 
@@ -223,9 +230,9 @@ class Request:
 
     def requeue(self, now: float) -> None:
         """No worker is working on it any more."""
-        if self.state is State.RUNNING:  # One that never began keeps its deadline, however many workers it meets.
+        if self.state is State.RUNNING:  # One that was only prefilled has not begun, and keeps its deadline.
             self._move_to(State.QUEUED)
-            self.waiting_since, self.decoding = now, False
+            self.waiting_since, self.decoding = now if self.patient else self.times.arrived, False
 
     def write(self, job: JobRecord, pcm: bytes, now: float) -> None:
         with self._changed.lock:
@@ -246,13 +253,13 @@ class Request:
             if self.times.first_audio is not None:
                 self._publish(now, before)
 
-    def rewind(self, job: JobRecord) -> bool:
-        """Forget a lost job's audio. False if the reader already has some of it."""
+    def rewind(self, job: JobRecord, *, lost: bool) -> bool:
+        """Forget the audio of a job that failed or was `lost` with its worker. False if the reader has some of it."""
         with self._changed.lock:
             if not self.jobs.rewind(job):
                 return False
             if not self.samples and not any(other.admitted for other in self.jobs.running):
-                self.times = Times(self.times.arrived)
+                self.times = Times(self.times.arrived, admitted=None if lost else self.times.admitted)
         return True
 
     def end(self, error: TTSError | None, now: float, record: Callable[["Request"], None]) -> None:
@@ -263,13 +270,17 @@ class Request:
                 self.times.admitted = self.times.admitted or now
                 self._publish(now, self.duration)
             elif isinstance(error, Cancelled) or not self.is_stream:  # A failed stream's audio can still be read.
-                self._audio.close()
+                self._drop_audio()
             self._move_to(State.CANCELLED if isinstance(error, Cancelled) else State.FAILED if error else State.DONE)
         self.jobs.unfinished.clear()  # They may hold prefilled KV.
         record(self)
         with self._changed.lock:
             self.ended.set()
             self._wake_reader()
+
+    def _drop_audio(self) -> None:
+        self._audio.close()
+        self.spool_share = 0
 
     def _move_to(self, state: State) -> None:
         assert state in NEXT_STATES[self.state], f"a request cannot go from {self.state} to {state}"

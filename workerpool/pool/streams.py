@@ -1,6 +1,6 @@
 """A stream in the format that it asked for.
 
-The first chunk, which may be empty, comes when the first audio exists. A stream that meets the run-away guard is
+The first chunk, which may be empty, comes when the first audio exists. A stream whose speech is cut after that is
 finished before the error is raised, since the encoder may still hold the last word.
 """
 
@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 from workerpool.audio import StreamEncoder
-from workerpool.errors import RanAway
+from workerpool.errors import CutSpeech
 from workerpool.pool.request import Request
 
 T = TypeVar("T")
@@ -18,8 +18,9 @@ def encoded(request: Request) -> Iterator[bytes]:
     encoder = StreamEncoder(request.prepared.encoding)
     try:
         yield from map(encoder.feed, request)
-    except RanAway:
-        yield encoder.finish()
+    except CutSpeech:
+        if request.samples:
+            yield encoder.finish()
         raise
     yield encoder.finish()
 
@@ -35,7 +36,8 @@ async def encoded_async(request: Request, in_thread: Callable[..., Awaitable[Any
     try:
         async for pcm in request:
             yield await run(encoder.feed, pcm)
-    except RanAway:
-        yield await run(encoder.finish)
+    except CutSpeech:
+        if request.samples:
+            yield await run(encoder.finish)
         raise
     yield await run(encoder.finish)

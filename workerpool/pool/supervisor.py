@@ -17,6 +17,7 @@ FIRST_BACKOFF, LONGEST_BACKOFF = 0.25, 30.0
 STEADY_SECONDS = 10  # Once a worker has lasted this long, its back-off is reset.
 MOST_FAILED_STARTS = 5
 START_SILENCE = 60  # Seconds without a heartbeat that a starting worker may take to load its libraries.
+RELOAD_STALL = 600  # Seconds that a worker's second start may stay in one stage. Compiling reports no progress.
 
 
 def plan_workers(settings: Settings) -> list[Worker]:
@@ -26,7 +27,7 @@ def plan_workers(settings: Settings) -> list[Worker]:
     roles += ["prefill" for _ in range(settings.prefill_workers)]
     devices = [settings.devices[index % len(settings.devices)] for index in range(len(roles))]
     return [
-        Worker(index, Start(settings, role, device, devices[:index].count(device), devices.count(device)))
+        Worker(index, Start(settings, role, device, devices.count(device)))
         for index, (role, device) in enumerate(zip(roles, devices, strict=True))
     ]
 
@@ -42,7 +43,7 @@ class Supervisor:
     ) -> None:
         self.dispatcher, self.settings, self.workers = dispatcher, dispatcher.settings, dispatcher.workers
         self.failure: SetupError | None = None  # Set when no worker can be started.
-        self.unloaded = False  # From an idle unload until a worker is back.
+        self.unloaded = False  # From an idle unload until a worker is back, or fails or stalls on its way.
         self.model: Capabilities | None = None  # From the first Ready on. It has the workers' smallest context.
         self._warn_if_slow = warn_if_slow  # Until it has warned once.
         self._library, self._connect = library, connect
@@ -61,15 +62,21 @@ class Supervisor:
                 worker.failures = 0
         self._load_or_unload(now)
         for worker in self.workers:
-            timeout = max(self.settings.worker_timeout, START_SILENCE if worker.state == "starting" else 0)
-            if worker.link and now - worker.last_event_at > timeout:
-                self.replace(worker, f"it made no progress for {timeout:g} s", now)
+            self._check_progress(worker, now)
             if worker.launch_at is not None and now >= worker.launch_at:
-                worker.state, worker.launch_at, worker.last_event_at = "starting", None, now
+                worker.state, worker.launch_at = "starting", None
+                worker.last_event_at = worker.loading_at = now
                 try:
                     worker.link = self._connect(worker)
                 except (OSError, SetupError) as error:
                     self.replace(worker, str(error), now)
+
+    def postpone(self, seconds: float, now: float) -> None:
+        """The front itself stood still for this long, so it heard nothing, and that is held against nobody."""
+        for worker in self.workers:
+            worker.last_event_at = min(now, worker.last_event_at + seconds)
+            worker.loading_at = min(now, worker.loading_at + seconds)
+        self.dispatcher.postpone(seconds, now)
 
     def handle(self, worker: Worker, events: list[Event], now: float) -> None:
         worker.last_event_at = now
@@ -78,9 +85,9 @@ class Supervisor:
         for event in events:
             match event:
                 case Loading():
-                    worker.loading = event
-                case Stats():
-                    worker.stats = event
+                    self._loading(worker, event, now)
+                case Stats():  # One comes with each step, and a long prefill sends nothing else.
+                    worker.stats, self.dispatcher.progress_at = event, now
                 case CannotStart():
                     self.replace(worker, event.reason, now)
                 case Died():
@@ -93,6 +100,7 @@ class Supervisor:
     def replace(self, worker: Worker, reason: str, now: float, *, killed: bool = False) -> None:
         was_ready = worker.state == "ready"
         worker.failures += 1
+        self.unloaded &= not worker.decodes
         self.stop(worker)
         self.dispatcher.worker_died(worker, now, killed=killed)
         giving_up = not was_ready and worker.failures >= MOST_FAILED_STARTS and not self.can_decode
@@ -109,6 +117,23 @@ class Supervisor:
         worker.state, worker.link, worker.launch_at, worker.loading = "stopped", None, None, None
         worker.stats = Stats()
         worker.epoch += 1
+
+    def _check_progress(self, worker: Worker, now: float) -> None:
+        limit, starting = self.settings.worker_timeout, worker.state == "starting"
+        stalled = now - worker.loading_at if starting else 0
+        if stalled > limit and worker.decodes:
+            self.unloaded = False
+        if worker.link and now - worker.last_event_at > (silence := max(limit, START_SILENCE if starting else 0)):
+            self.replace(worker, f"it made no progress for {silence:g} s", now)
+        elif worker.info and stalled > (most := max(limit, RELOAD_STALL)):
+            self.replace(worker, f"its loading made no progress for {most:g} s", now)
+
+    def _loading(self, worker: Worker, loading: Loading, now: float) -> None:
+        if loading != worker.loading:
+            worker.loading, worker.loading_at = loading, now
+            # Requests wait for it, unless it only loads in order to die again.
+            if not self.can_decode and worker.failures < MOST_FAILED_STARTS:
+                self.dispatcher.progress_at = now
 
     def _ready(self, worker: Worker, ready: Ready, now: float) -> None:
         first_start, worker.info = worker.info is None, ready

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 
+from workerpool.errors import loggable
 from workerpool.pool.request import Request, State
 
 log = logging.getLogger("workerpool")
@@ -55,7 +56,7 @@ class Tracer:
             span.add_event("first_audio", timestamp=stamp(times.first_audio))
         if request.error and request.state is State.FAILED:
             span.set_attribute("error.type", request.error.code)
-            span.set_status(trace.StatusCode.ERROR, request.error.message)
+            span.set_status(trace.StatusCode.ERROR, loggable(request.error))
         span.end(stamp(times.ended))
 
     def close(self) -> None:

@@ -38,6 +38,7 @@ class Worker:
     launch_at: float | None = 0.0
     ready_at: float = 0.0
     last_event_at: float = 0.0
+    loading_at: float = 0.0  # When it was launched, or its loading last moved on. A heartbeat does not count.
 
     @property
     def decodes(self) -> bool:

@@ -30,4 +30,4 @@ def settle(start: Start, wanted: Resources, node: Resources) -> Start:
         device, capacity = "cpu" if start.device == "auto" else start.device, int(node["CPU"] // wanted["CPU"])
     # A node that offers roles is laid out for workers, and those of other fronts will fill it.
     sharers = capacity if start.settings.ray_roles else min(capacity, start.sharers)
-    return msgspec.structs.replace(start, device=device, rank=start.rank % sharers, sharers=sharers)
+    return msgspec.structs.replace(start, device=device, sharers=sharers)
