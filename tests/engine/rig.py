@@ -8,10 +8,10 @@ from unittest import mock
 import torch
 
 from workerpool.audio import VoiceLibrary
-from workerpool.engine.runtime.compilation import use_disk_cache
 from workerpool.engine.runtime.load import load_vibevoice
 from workerpool.messages import Audio, Failed, Finished, Job, Start
 from workerpool.model.formats import TorchFormat
+from workerpool.model.inductor import use_disk_cache
 from workerpool.model.placement import Placement
 from workerpool.settings import Settings
 from workerpool.text import parse_script
@@ -41,7 +41,7 @@ def kv_blocks(count):
 class Rig:
     def __init__(self, model, voices, role="direct", sharers=1, device="cpu", **settings):
         self.settings = Settings.checked(**{"model": model, "no_compile": True, "batch_per_worker": 8} | settings)
-        self.engine = load_vibevoice(Start(self.settings, role, device, 0, sharers), lambda *_: None)
+        self.engine = load_vibevoice(Start(self.settings, role, device, sharers), lambda *_: None)
         self.family, self.model = self.engine.family, self.engine.ready.model
         self.library = VoiceLibrary(voices)
         self.library.use(self.model)

@@ -109,6 +109,20 @@ def test_running_out_of_memory_fails_only_the_request_that_cannot_run_alone(rig)
     assert [said(rig.audio[ids[index]]) for index in (0, 2, 3)] == [texts[index] for index in (0, 2, 3)]
 
 
+def test_a_prefill_that_runs_out_of_memory_goes_on_in_smaller_pieces(rig, monkeypatch):
+    prefill, sizes = rig.family.prefill, []
+
+    def small_prefill(sequences, tokens):
+        sizes.append(tokens)
+        if tokens > 3:
+            torch.empty(2**60, dtype=torch.uint8)
+        return prefill(sequences, tokens)
+
+    monkeypatch.setattr(rig.family, "prefill", small_prefill)
+    assert said(rig.say("Piece by piece.", voice="a")) == "Piece by piece."
+    assert max(sizes) > 3
+
+
 def test_a_cancelled_request_frees_its_slot_and_blocks_at_any_stage(rig):
     for steps in range(7):
         job = rig.add("Never mind.", voice="abcd"[steps % 4])
@@ -233,9 +247,36 @@ def test_a_book_that_fills_the_memory_is_swapped_out_when(reason, disk_is_full, 
     assert said(cramped.audio[book]) == said(cramped.audio[other]) == text
 
 
+def test_a_listener_who_is_playing_is_not_swapped_out_for_an_older_one_who_is_not(cramped):
+    long, short = "A chapter that goes on and on and on. " * 3 + "The end.", "Here is one of the many who are waiting."
+    first = cramped.add(short, voice="a", listener=True)
+    waiting = cramped.add(long, voice="b", listener=True, max_frames=130)
+    while len(cramped.audio[first]) < 10 * 6400:
+        cramped.step()
+    playing = cramped.add(short, voice="a", listener=True)
+    while playing not in cramped.endings:
+        assert not cramped.audio[waiting]
+        cramped.step()
+    assert first in cramped.endings
+    cramped.finish()
+    assert said(cramped.audio[waiting]) == long
+
+
+@pytest.mark.parametrize(("seconds", "finishes"), [(0, True), (10**6, False)])
+def test_a_file_that_has_starved_gets_its_blocks_though_listeners_keep_coming(cramped, monkeypatch, seconds, finishes):
+    monkeypatch.setattr("workerpool.engine.scheduling.admission.STARVED_SECONDS", seconds)
+    listeners = [cramped.add("Here is one of the many.", voice="a", listener=True)]
+    book = cramped.add("A chapter that goes on and on and on. " * 2 + "The end.", voice="b")
+    for _ in range(250):
+        if sum(job not in cramped.endings for job in listeners) < 2:
+            listeners.append(cramped.add("Here is another.", voice="a", listener=True))
+        cramped.step()
+    assert (book in cramped.endings) == finishes
+
+
 @pytest.mark.compiler
 def test_workers_of_one_host_map_the_same_converted_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr("workerpool.model.placement.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("workerpool.model.cache.cache_folder", lambda: tmp_path)
     case, stamps = parity.CASES[1], []
     for quantize in "none", "int8", "none":  # The second's files must not be taken for the others'.
         rig = Rig(parity.CHECKPOINT, parity.VOICES, sharers=2, quantize=quantize)
@@ -248,7 +289,7 @@ def test_workers_of_one_host_map_the_same_converted_weights(tmp_path, monkeypatc
 
 @each_family
 def test_lower_precisions_stay_near_float32_one_step_from_the_same_inputs(model, voices, cases, tmp_path, monkeypatch):
-    monkeypatch.setattr("workerpool.model.placement.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("workerpool.model.cache.cache_folder", lambda: tmp_path / "cache")
 
     def first_frames(**settings):
         rig = Rig(narrow_model, voices, **settings)

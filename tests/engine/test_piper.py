@@ -37,12 +37,11 @@ def engine(readers):
     return PiperEngine(readers)
 
 
-def job(id, *turns, voices=("hazel",), max_frames=1000):
+def job(id, *turns, voices=("hazel",), max_frames=1000, listener=False):
     turns = [Turn(0, turn) if isinstance(turn, str) else turn for turn in turns]
     voices = [Voice(name, name, b"", 0, bundled=True) for name in voices]
-    return Job(
-        id=id, turns=turns, voices=voices, seed=0, cfg_scale=1, steps=1, max_frames=max_frames, required_frames=1
-    )
+    limits = {"max_frames": max_frames, "required_frames": 1}
+    return Job(id=id, turns=turns, voices=voices, seed=0, cfg_scale=1, steps=1, listener=listener, **limits)
 
 
 def drain(engine):
@@ -93,6 +92,13 @@ def test_jobs_take_turns_by_the_sentence(engine):
     engine.add(job(1, "One. Two. Three."))
     engine.add(job(2, "Four. Five."))
     assert [event.id for event in drain(engine) if isinstance(event, Audio)] == [1, 2, 1, 2, 1]
+
+
+def test_a_listener_gets_every_other_turn_beside_many_files(engine):
+    for id in 1, 2, 3:
+        engine.add(job(id, "One."))
+    engine.add(job(9, "One. Two. Three.", listener=True))
+    assert [event.id for event in drain(engine) if isinstance(event, Audio)] == [9, 1, 9, 2, 9, 3]
 
 
 def test_pause_and_cancel_touch_only_their_job(engine):

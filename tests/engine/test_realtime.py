@@ -73,15 +73,30 @@ def sizes_of_audio(rig, **options):
 
 
 def test_frames_are_decoded_several_at_once_but_the_first_alone(rig):
-    assert sizes_of_audio(rig) == [1, 2, 4, 6, 6, 5]
+    assert sizes_of_audio(rig) == [1, 1, 2, 3, 4, 6, 6, 1]
 
 
-@pytest.mark.parametrize(("step_seconds", "most"), [(0.01, 6), (0.125, 1)])
-def test_a_listeners_frames_are_held_back_only_if_its_buffer_allows(rig, monkeypatch, step_seconds, most):
+def test_on_a_crowded_worker_a_listener_starts_with_four_frames(rig, monkeypatch):
+    monkeypatch.setattr(rig.engine, "scheduler", Scheduler(8, 5, Cost(1e-3, 1e-5), Cost(0.08, 0.02)))
+    monkeypatch.setattr(Cost, "observe", lambda *_: None)
+    early = rig.add(**parity.options(CASES[1]), listener=True)
+    while not rig.audio[early]:
+        rig.step()
+    late = rig.add(**parity.options(CASES[1]), listener=True)
+    first = len(rig.audio[early])
+    while not rig.audio[late]:
+        rig.step()
+    assert (first, len(rig.audio[late])) == (6400, 4 * 6400)
+    rig.finish()
+    assert parity.score(CASES[1], rig.audio[late]) > 75
+
+
+@pytest.mark.parametrize(("step_seconds", "most"), [(0.01, 6), (0.125, 2)])
+def test_a_listeners_frames_are_held_back_past_two_only_if_its_buffer_allows(rig, monkeypatch, step_seconds, most):
     def now():
         return step_seconds * sum(isinstance(event, Stats) for event in rig.events)
 
     monkeypatch.setattr("workerpool.engine.engine.time", SimpleNamespace(monotonic=now))
-    monkeypatch.setattr(rig.engine, "scheduler", Scheduler(8, Cost(1e-3, 1e-5), Cost(step_seconds, 1e-4)))
+    monkeypatch.setattr(rig.engine, "scheduler", Scheduler(8, 5, Cost(1e-3, 1e-5), Cost(step_seconds, 1e-4)))
     monkeypatch.setattr(Cost, "observe", lambda *_: None)
     assert max(sizes_of_audio(rig, listener=True)) == most

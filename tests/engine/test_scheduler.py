@@ -25,34 +25,36 @@ CLIENT_BUFFER = 0.1  # Seconds.
 class Simulated:
     """As much of a sequence as the scheduler sees."""
 
-    paused = False
+    needs_text = False
 
-    def __init__(self, at, listener, frames, prompt, speed, buffered_seconds):
-        self.job = SimpleNamespace(listener=listener, speed=speed, buffered_seconds=buffered_seconds)
+    def __init__(self, at, listener, frames, prompt, speed, buffered_seconds, steps):
+        self.job = SimpleNamespace(listener=listener, speed=speed, steps=steps, buffered_seconds=buffered_seconds)
         self.arrived = self.served_at = at
         self.underrun_at = at + buffered_seconds if buffered_seconds else None
         self.wanted, self.prefill_left = frames, prompt
 
     @property
     def state(self):
+        if self.needs_text:
+            return State.WAITING_FOR_TEXT
         return State.PREFILL if self.prefill_left else State.DECODE
 
 
 class Machine:
     def __init__(self, costs, batch=32, error=0.25):
         self.prefill, self.decode = (Cost(*cost) for cost in costs)
-        self.scheduler = Scheduler(batch, *(Cost(*cost) for cost in costs))
+        self.scheduler = Scheduler(batch, 5, *(Cost(*cost) for cost in costs))
         self.now, self.batches, self.frames = 0.0, [], defaultdict(list)
         self.all, self._error, self._draw = [], error, random.Random(0)
 
-    def arrive(self, at, *, listener, frames=40, prompt=32, speed=1, buffered_seconds=0):
-        self.all.append(Simulated(at, listener, frames, prompt, speed, buffered_seconds))
+    def arrive(self, at, *, listener, frames=40, prompt=32, speed=1, buffered_seconds=0, steps=5):
+        self.all.append(Simulated(at, listener, frames, prompt, speed, buffered_seconds, steps))
         return self.all[-1]
 
     def run(self):
         """Like a worker, it has slots for one batch of batch work."""
         arrivals, running = sorted(self.all, key=lambda each: each.arrived), []
-        while arrivals or running:
+        while arrivals or not all(each.needs_text for each in running):
             for each in list(itertools.takewhile(lambda each: each.arrived <= self.now, arrivals)):
                 if each.job.listener or sum(not other.job.listener for other in running) < self.scheduler.batch:
                     each.served_at = self.now
@@ -60,7 +62,7 @@ class Machine:
                     running.append(each)
             plan = self.scheduler.plan(running, self.now)
             if plan is None:
-                assert not running, "it idles while there is work"
+                assert all(each.needs_text for each in running), "it idles while there is work"
                 self.now = arrivals[0].arrived
             elif isinstance(plan, Prefill):
                 self._prefill(plan)
@@ -68,9 +70,9 @@ class Machine:
                 self._decode(plan.sequences)
                 running = [each for each in running if len(self.frames[each]) < each.wanted]
 
-    def _spend(self, truth, estimate, size):
-        seconds = truth.seconds(size) * self._draw.uniform(1 - self._error, 1 + self._error)
-        estimate.observe(size, seconds)
+    def _spend(self, truth, estimate, size, slowdown=1, expected_slowdown=1):
+        seconds = slowdown * truth.seconds(size) * self._draw.uniform(1 - self._error, 1 + self._error)
+        estimate.observe(size, seconds / expected_slowdown)
         self.now += seconds
 
     def _prefill(self, plan):
@@ -81,7 +83,8 @@ class Machine:
                 each.prefill_left, each.served_at, left = each.prefill_left - taken, self.now, left - taken
 
     def _decode(self, sequences):
-        self._spend(self.decode, self.scheduler.decode, len(sequences))
+        slowdown = 0.75 + max(each.job.steps for each in sequences) / 20  # The head is a quarter of a usual frame.
+        self._spend(self.decode, self.scheduler.decode, len(sequences), slowdown, self.scheduler.slowdown(sequences))
         self.batches.append(len(sequences))
         for each in sequences:
             each.served_at = self.now
@@ -150,13 +153,51 @@ def test_under_overload_the_first_listeners_are_held_and_the_rest_still_finish()
     assert machine.underruns(listeners[-1]) > 0
 
 
-def test_a_listener_keeps_its_turn_from_one_job_to_the_next():
-    machine = Machine(NEARLY_FULL)
-    for _ in range(20):
-        machine.arrive(0, listener=True, frames=300)
-    continuing = machine.arrive(10, listener=True, frames=100, prompt=0, buffered_seconds=0.5)
+def test_a_listener_keeps_its_place_from_one_job_to_the_next():
+    def with_a_first_job():
+        machine = Machine(NEARLY_FULL)
+        first = machine.arrive(0, listener=True, frames=75, prompt=0)
+        for index in range(1, 20):
+            machine.arrive(index / 2, listener=True, frames=300, prompt=0)
+        return machine, first
+
+    machine, first = with_a_first_job()
     machine.run()
-    assert machine.underruns(continuing) == 0
+    arrives = machine.frames[first][-1] + 0.2  # Somebody else has taken its place by then.
+    machine, _ = with_a_first_job()
+    second = machine.arrive(arrives, listener=True, frames=100, prompt=0, buffered_seconds=first.underrun_at - arrives)
+    machine.run()
+    assert machine.underruns(second) == 0
+
+
+def test_a_stream_that_was_never_held_takes_nobodys_place_with_its_next_job():
+    machine = Machine(NEARLY_FULL)
+    listeners = [machine.arrive(index / 2, listener=True, frames=300) for index in range(8)]
+    for _ in range(8):
+        machine.arrive(10, listener=True, frames=300, prompt=0, buffered_seconds=5)  # After a long pause.
+    machine.run()
+    assert [machine.underruns(each) for each in listeners[:5]] == [0] * 5
+
+
+def test_listeners_who_wait_for_text_leave_their_places_to_others():
+    machine = Machine(NEARLY_FULL)
+    for _ in range(10):
+        machine.arrive(0, listener=True).needs_text = True
+    for _ in range(32):
+        machine.arrive(0, listener=False, frames=100)
+    listener = machine.arrive(5, listener=True, frames=100)
+    machine.run()
+    assert machine.underruns(listener) == 0
+
+
+@pytest.mark.parametrize("listener", [False, True])
+def test_a_caller_who_asks_for_fifty_steps_makes_nobody_else_underrun(listener):
+    machine = Machine(NEARLY_FULL)
+    listeners = [machine.arrive(index / 2, listener=True, frames=300) for index in range(5)]
+    greedy = machine.arrive(5, listener=listener, frames=100, steps=50)
+    machine.run()
+    assert [machine.underruns(each) for each in listeners] == [0] * 5
+    assert machine.frames[greedy][10] < 25
 
 
 def first_file_frame_beside_a_stream_of_newcomers():

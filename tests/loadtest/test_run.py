@@ -95,7 +95,7 @@ def test_faults_fail_the_run_and_show_in_a_report_that_keeps_text_as_text(record
     with Stage() as stage:
 
         def worker():
-            for begun, ending in enumerate(["stop", "stop", "guard", "stop"], 1):
+            for begun, ending in enumerate(["stop", "stop", "length", "stop"], 1):
                 stage.begin(job := stage.job())
                 until(lambda begun=begun: sum(bool(record.chunks) for record in records) == begun)
                 threading.Event().wait(0.6)  # Longer than a frame lasts.

@@ -1,7 +1,6 @@
 """The VibeVoice engine. Each step admits what fits, asks the scheduler what to run, runs it and records the result."""
 
 import io
-import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import msgspec
 import torch
 
 from workerpool.engine.families.family import Family
+from workerpool.engine.runtime.device import wait_for
 from workerpool.engine.scheduling import admission
 from workerpool.engine.scheduling.scheduler import Decode, Prefill, Scheduler, note_audio
 from workerpool.engine.sequence import POSITIVE, Sequence, State
@@ -18,6 +18,8 @@ from workerpool.messages import Admitted, Append, Audio, Event, Failed, Finished
 from workerpool.units import FRAME_SECONDS
 
 log = logging.getLogger("workerpool")
+
+OUT_OF_MEMORY = "The worker ran out of memory. Lower --batch_per_worker or --memory_per_worker."
 
 
 class VibeVoiceEngine:
@@ -42,12 +44,9 @@ class VibeVoiceEngine:
         if job.kv:
             sequence.saved_kv, sequence.lengths = io.BytesIO(job.kv), list(sequence.prompt_lengths)
         if not (limits := sequence.limits).hold(needed := sequence.lengths_after(job.required_frames)):
-            reason = (
-                f"A turn may need {needed[POSITIVE]:,} positions, and the context has {limits.context:,}. Split it."
-                if needed[POSITIVE] > limits.context
-                else f"A turn may need {sum(needed):,} positions of KV, and the worker has {limits.capacity:,}. "
-                "Split it, or raise --memory_per_worker."
-            )
+            reason = f"A turn may need {needed[POSITIVE]:,} positions; the context has {limits.context:,}. Split it."
+            if needed[POSITIVE] <= limits.context:
+                reason = "A turn may need more memory than the worker has. Split it, or raise --memory_per_worker."
             self._end(sequence, Failed(job.id, reason, callers_fault=True))
 
     def append(self, more: Append) -> None:
@@ -65,18 +64,20 @@ class VibeVoiceEngine:
 
     def step(self) -> list[Event]:
         began, rows = time.monotonic(), 0
-        admission.admit(list(self.sequences.values()), self.cache)
+        admission.admit(list(self.sequences.values()), self.cache, began)
         self._report_progress()
         # The front learns of an admission before the work begins, so that queue time and prefill time stay apart.
         if not any(isinstance(event, Admitted) for event in self._events):
             match self.scheduler.plan(list(self.sequences.values()), began):
                 case Prefill(sequences, tokens):
-                    self._in_halves_if_needed(lambda batch: self._prefill(batch, tokens), sequences)
-                case Decode(sequences, most_pending):
-                    rows = self._decode(sequences, most_pending)
+                    while not _fits_in_memory(self._prefill, sequences, tokens):
+                        if not (tokens := tokens // 2):
+                            self._fail(sequences[0], OUT_OF_MEMORY)
+                            break
+                case Decode() as plan:
+                    rows = self._decode(plan)
             self._report_progress()
-        if not self.sequences:
-            self.cache.check_nothing_leaked()
+        assert self.sequences or self.cache.available == self.cache.blocks, "a block has leaked"
         events, self._events = [*self._events, self._stats(rows, time.monotonic() - began)], []
         return events
 
@@ -88,22 +89,23 @@ class VibeVoiceEngine:
         for sequence in served:
             sequence.served_at = now
 
-    def _decode(self, planned: list[Sequence], most_pending: float) -> int:
-        batch, began = admission.grow(planned, list(self.sequences.values()), self.cache), time.monotonic()
+    def _decode(self, plan: Decode) -> int:
+        batch, began = admission.grow(plan.sequences, list(self.sequences.values()), self.cache), time.monotonic()
         if not batch:
             return 0
         self._in_halves_if_needed(self.family.frame, batch)
-        most_pending = min(most_pending, self.family.most_pending(len(batch)))
+        most, first = (min(n, self.family.most_pending(len(batch))) for n in (plan.most_pending, plan.first_pending))
+        pending = [each for each in batch if each.pending and each.job.id in self.sequences]
+        pending = [each for each in pending if each.frames >= first or each.state is not State.DECODE]
         # When one must be sent all are, since the decoder's weights are read for any number of them.
-        sends = any(_must_send(sequence, most_pending) for sequence in batch)
-        pending = [each for each in batch if sends and each.pending and each.job.id in self.sequences]
-        for _, equals in itertools.groupby(sorted(pending, key=_count_pending), _count_pending):
-            self._in_halves_if_needed(self._send_audio, list(equals))
+        pending = pending if any(_must_send(each, most) for each in pending) else []
+        for group in [[e for e in pending if len(e.pending) == count] for count in {len(e.pending) for e in pending}]:
+            self._in_halves_if_needed(self._send_audio, group)
         now = time.monotonic()
         for sequence in batch:
             sequence.served_at = now
-        self._unobserved.append((len(batch), now - began))
-        if sends or most_pending <= 1:
+        self._unobserved.append((len(batch), (now - began) / self.scheduler.slowdown(batch)))
+        if pending or most <= 1:
             rows, seconds = (sum(each) / len(each) for each in zip(*self._unobserved, strict=True))
             self.scheduler.decode.observe(rows, seconds)
             self._unobserved.clear()
@@ -127,25 +129,19 @@ class VibeVoiceEngine:
                 sequence.reported_prefilled = True
                 tokens = sequence.prefix_lengths[POSITIVE] + len(sequence.tokens)
                 if self._prefill_only:
-                    kv = self.cache.dump(sequence.blocks, sequence.prompt_lengths)
-                    self._end(sequence, Prefilled(job_id, tokens, kv))
+                    self.cache.dump(sequence.blocks, sequence.prompt_lengths, kv := io.BytesIO())
+                    self._end(sequence, Prefilled(job_id, tokens, kv.getvalue()))
                     continue
                 self._events.append(Prefilled(job_id, tokens))
-            if sequence.ending == "stop" and not sequence.frames:
-                self._fail(sequence, "The model ended without speaking its text. Try another voice or text.")
-            elif ending := sequence.ending:
-                self._end(sequence, Finished(job_id, ending, sequence.segments()))
+            if ending := sequence.ending:
+                self._end(sequence, Finished(job_id, "early" if sequence.ended_early else ending, sequence.segments()))
 
     def _in_halves_if_needed(self, work: Callable[[list[Sequence]], None], batch: list[Sequence]) -> None:
         """When memory runs out, try each half, so that only a sequence that cannot run alone fails."""
-        try:
-            return work(batch)
-        except (RuntimeError, MemoryError) as error:
-            if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
-                raise
-        log.warning("A step of %d ran out of memory; lower --batch_per_worker or --memory_per_worker", len(batch))
+        if _fits_in_memory(work, batch):
+            return None
         if len(batch) == 1:
-            return self._fail(batch[0], "The worker ran out of memory. Try a shorter text.")
+            return self._fail(batch[0], OUT_OF_MEMORY)
         self._in_halves_if_needed(work, batch[: len(batch) // 2])
         return self._in_halves_if_needed(work, batch[len(batch) // 2 :])
 
@@ -173,18 +169,18 @@ class VibeVoiceEngine:
         self._stats_are_stale = True
 
 
-def wait_for(device: torch.device) -> float:
-    """The time at which the device has done all that it was given."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize()
-    return time.monotonic()
+def _fits_in_memory(work: Callable[..., None], *arguments: object) -> bool:
+    try:
+        work(*arguments)
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
+            raise
+        log.warning(OUT_OF_MEMORY)
+        return False
+    return True
 
 
-def _count_pending(sequence: Sequence) -> int:
-    return len(sequence.pending)
-
-
-def _must_send(sequence: Sequence, most_pending: float) -> bool:
-    """No more frames are held back than have been sent, so the first leaves at once."""
+def _must_send(sequence: Sequence, most: float) -> bool:
+    """At the scheduler's limit, at a third of its frames so far, or when it can make no more."""
     count = len(sequence.pending)
-    return count > 0 and (count >= most_pending or 2 * count > sequence.frames or sequence.state is not State.DECODE)
+    return count >= most or 3 * count > sequence.frames or sequence.state is not State.DECODE

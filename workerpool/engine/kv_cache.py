@@ -4,6 +4,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from typing import IO
 
 import safetensors.torch
 import torch
@@ -47,7 +48,7 @@ class KVCache:
     @property
     def available(self) -> int:
         """Blocks that are free, or that hold a prefix with no users."""
-        return len(self._free) + sum(_count(prefix.tables) for prefix in self._unused())
+        return len(self._free) + sum(len(table) for prefix in self._unused() for table in prefix.tables)
 
     def capacity(self, branches: int) -> int:
         """Positions that always fit for a lone sequence. A branch and its prefix each end in a partial block."""
@@ -96,7 +97,7 @@ class KVCache:
             self._prefixes.move_to_end(prefix.key)
             if not prefix.users and not prefix.filled:
                 self._evict(prefix)
-        while sum(_count(prefix.tables) for prefix in self._unused()) * self.block_size > CACHED_POSITIONS:
+        while (self.available - len(self._free)) * self.block_size > CACHED_POSITIONS:
             self._evict(self._unused()[0])
 
     def copy_last_blocks(self, allocation: Allocation) -> None:
@@ -110,17 +111,19 @@ class KVCache:
         """Fill a table from its start. `branch` is [layers, 2, positions, kv_heads, head size]."""
         self.kv.flatten(2, 3)[: len(branch), :, self._indices(table, branch.shape[2])] = branch.to(self.kv)
 
-    def dump(self, allocation: Allocation, lengths: Lengths) -> bytes:
-        """The branches' contents, for a cache with any size of block."""
-        indices = map(self._indices, allocation.tables, lengths)
-        return safetensors.torch.save({str(n): self.kv.flatten(2, 3)[:, :, at].cpu() for n, at in enumerate(indices)})
+    def dump(self, allocation: Allocation, lengths: Lengths, file: IO[bytes]) -> None:
+        """Write the branches for a cache with any size of block. One layer at a time needs little memory."""
+        indices = list(map(self._indices, allocation.tables, lengths))
+        for layer in self.kv.flatten(2, 3):
+            data = safetensors.torch.save({str(number): layer[:, at].cpu() for number, at in enumerate(indices)})
+            file.write(len(data).to_bytes(8) + data)
+        file.flush()
 
-    def load(self, allocation: Allocation, dumped: bytes) -> None:
-        for number, branch in safetensors.torch.load(dumped).items():
-            self.write(allocation.tables[int(number)], branch)
-
-    def check_nothing_leaked(self) -> None:
-        assert self.available == self.blocks, "with no sequence left, every block is free or cached"
+    def load(self, allocation: Allocation, file: IO[bytes]) -> None:
+        file.seek(0)
+        for layer in self.kv.flatten(2, 3):
+            for number, branch in safetensors.torch.load(file.read(int.from_bytes(file.read(8)))).items():
+                layer[:, self._indices(allocation.tables[int(number)], branch.shape[1])] = branch.to(layer)
 
     def _take(self, count: int) -> list[int]:
         while len(self._free) < count:
@@ -142,7 +145,3 @@ class KVCache:
     def _indices(self, table: list[int], length: int) -> Tensor:
         starts = torch.tensor(table, dtype=torch.long, device=self.kv.device)[:, None] * self.block_size
         return (starts + torch.arange(self.block_size, device=self.kv.device)).flatten()[:length]
-
-
-def _count(tables: Tables) -> int:
-    return sum(map(len, tables))

@@ -8,11 +8,10 @@ from typing import IO, Any, Literal, NamedTuple
 import torch
 
 from workerpool.engine.kv_cache import Allocation, Lengths
-from workerpool.messages import Job, Segment
+from workerpool.messages import USUAL_FRAMES_PER_BYTE, Job, Segment, is_too_short
 from workerpool.model.attention import Span
 
 POSITIVE, NEGATIVE = 0, 1  # The branches that every family has.
-FRAMES_PER_BYTE = 0.6  # Of text. Ordinary English takes about 0.5.
 
 
 class State(enum.Enum):
@@ -41,12 +40,13 @@ class Sequence(abc.ABC):
         self.prefix_key: Hashable = tuple(voice.digest for voice in job.voices) or None
         self.prefix_lengths = prefix_lengths
         self.lengths = [0] * len(prefix_lengths)  # What each branch holds so far.
-        self.slot = -1
+        self.text, self.slot = "".join(turn.text for turn in job.turns), -1
         self.blocks: Allocation | None = None
         self.saved_kv: IO[bytes] | None = None  # While it is swapped out, or on its way from a prefill worker.
         self.max_frames, self.frames = job.max_frames, 0
         self.pending: list[Any] = []  # Frames that are made and not yet sent, in the family's own form.
-        self.paused = self.stopped = self.reported_admitted = self.reported_prefilled = False
+        self.paused = self.starved = self.stopped = self.reported_admitted = self.reported_prefilled = False
+        self.marks_missing = False  # Whether the model has marked the ends of fewer turns than there are.
         self.served_at = 0.0  # When it arrived, or last ran.
         self.underrun_at: float | None = None  # When its listener's buffer runs out. None before its first audio.
         self._random = torch.Generator("cpu").manual_seed(job.seed)
@@ -75,15 +75,19 @@ class Sequence(abc.ABC):
         return "length" if self.frames >= self.max_frames or not self.limits.hold(self.next_lengths) else None
 
     @property
+    def ended_early(self) -> bool:
+        short = self.job.check_ending and is_too_short(self.text, self.frames, marks_missing=self.marks_missing)
+        return self.stopped and (short or not self.frames)
+
+    @property
     def prefill_left(self) -> int:
         return max(0, self.prompt_lengths[POSITIVE] - self.lengths[POSITIVE])
 
     @property
     def expected_lengths(self) -> Lengths:
         """What it is admitted with: enough for an ordinary reading of its text, whatever `max_frames` allows."""
-        text_bytes = sum(len(turn.text.encode()) for turn in self.job.turns)
-        expected = self.lengths_after(min(self.job.required_frames, round(FRAMES_PER_BYTE * text_bytes) + 1))
-        lengths = tuple(map(max, expected, self.next_lengths))
+        frames = min(self.job.required_frames, round(USUAL_FRAMES_PER_BYTE * len(self.text.encode())) + 1)
+        lengths = tuple(map(max, self.lengths_after(frames), self.next_lengths))
         return lengths if self.limits.hold(lengths) else tuple(map(max, self.prompt_lengths, self.next_lengths))
 
     def span(self, branch: int, rows: int = 1) -> Span:

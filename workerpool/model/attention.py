@@ -118,5 +118,5 @@ def _by_span(spans: Sequence[Span], kv: Tensor) -> Attend:
 
 
 def _causal_mask(past: int, rows: int, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    hidden = torch.full((rows, past + rows), -torch.inf, dtype=dtype, device=device)
-    return hidden.triu_(past + 1).repeat_interleave(group, 0)
+    mask = torch.full((rows, past + rows), -torch.inf, dtype=dtype, device=device)
+    return mask.triu_(past + 1).repeat_interleave(group, 0)

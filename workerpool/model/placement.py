@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 
 from workerpool.model import kernels, panels
+from workerpool.model.cache import writable_folder
 from workerpool.model.checkpoint import Checkpoint
 from workerpool.model.formats import Format, OneDnnFormat, PanelFormat, TorchFormat
-from workerpool.settings import Settings, cache_folder
+from workerpool.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,9 @@ def choose_placement(settings: Settings, device: torch.device, sharers: int, che
     else:
         format = PanelFormat(dtype) if has_kernels else TorchFormat(dtype, dtype)
     int8 = PanelFormat(torch.int8) if has_kernels else TorchFormat(torch.int8, dtype)
-    folder = cache_folder() / "weights" / hashlib.sha256(checkpoint.identity.encode()).hexdigest()[:16]
-    return Placement(device, dtype, format, int8 if settings.quantize == "int8" else format, folder if shared else None)
+    digest = hashlib.sha256(checkpoint.identity.encode()).hexdigest()[:16]
+    folder = writable_folder("weights", digest) if shared else None
+    return Placement(device, dtype, format, int8 if settings.quantize == "int8" else format, folder)
 
 
 def _for_bfloat16_on_a_cpu(has_kernels: bool, shared: bool) -> tuple[torch.dtype, Format]:

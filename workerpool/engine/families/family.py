@@ -36,7 +36,7 @@ class Family(abc.ABC, Generic[S]):
 
     @abc.abstractmethod
     def prefill(self, sequences: list[S], tokens: int) -> tuple[list[S], float]:
-        """Work on the first prompts for as long as so many tokens take. Returns whose, and the work in tokens."""
+        """Do about `tokens` tokens' worth of work, in order. Returns the sequences served, and the work done."""
 
     @abc.abstractmethod
     def frame(self, sequences: list[S]) -> None:

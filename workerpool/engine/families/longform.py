@@ -64,6 +64,7 @@ class LongFormSequence(Sequence):
             self.lengths[NEGATIVE] = 0
         elif control == Control.SPEECH_END:
             self._marks.append(self.frames)
+        self.marks_missing = len(set(self._marks)) <= len(self.job.turns)
         if self._controls >= self._most_controls:  # It has run away without speaking.
             self.max_frames = self.frames
 

@@ -35,10 +35,11 @@ class RealtimeSequence(Sequence):
     ) -> None:
         super().__init__(job, limits, [], prefix_lengths, latent)
         self.final, self.fed = False, 0  # Whether all its text has arrived, and how many tokens have gone in.
-        self._encode, self._unsettled = encode, ""
+        self._encode, self.text, self._unsettled = encode, "", ""
 
     def append(self, text: str, final: bool) -> None:
         """However the text is divided, its tokens are those of `text.strip() + "\\n"`."""
+        self.text += text
         text = self._unsettled + text if self.tokens else (self._unsettled + text).lstrip()
         if final:
             settled, self._unsettled = text.rstrip() + "\n", ""
@@ -98,7 +99,7 @@ class RealtimeFamily(Family[RealtimeSequence]):
         self.model, self._tokenizer = model, tokenizer
         upper_layers = language.layers - config.lower_layers
         self.capabilities = Capabilities(
-            # Each position of the positive branch has at most one partner, in the lower branch or the negative one.
+            # A token or a frame takes a position in the positive branch, and one in another.
             context=min(language.context, self.limits.capacity // 2) - 2 * WINDOW_TOKENS,
             speakers=1,
             voices="prompts",
@@ -185,7 +186,8 @@ def _plan_rows(sequences: list[RealtimeSequence]) -> tuple[list[Span], list[int]
         spans += [sequence.span(NEGATIVE, frame_rows), sequence.span(POSITIVE, frame_rows + text_rows)]
         sources += [*[index] * 2 * frame_rows, *range(text, text + text_rows)]
         text += text_rows
-        picks.append((len(sequences) + len(sources) - 1, first if frame_rows else index, first + frame_rows))
+        positive, negative = len(sequences) + len(sources) - 1, first if frame_rows else index
+        picks.append((positive, negative, first + frame_rows))  # The classifier judges the positive span's first row.
     return spans, sources, torch.tensor(picks)
 
 

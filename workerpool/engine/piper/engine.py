@@ -1,4 +1,4 @@
-"""Jobs take turns, a sentence each."""
+"""Jobs take turns, a sentence each. Listeners and batch work alternate."""
 
 import logging
 import os
@@ -7,26 +7,13 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from workerpool import messages
 from workerpool.audio.samples import Samples
 from workerpool.engine.piper.voices import Reader, load_readers
 from workerpool.engine.runtime.host import threads
 from workerpool.engine.worker.loop import Engine, Report
 from workerpool.errors import InvalidRequest, SetupError
-from workerpool.messages import (
-    Admitted,
-    Append,
-    Audio,
-    Capabilities,
-    Event,
-    Failed,
-    Finished,
-    Job,
-    Prefilled,
-    Ready,
-    Segment,
-    Start,
-    Stats,
-)
+from workerpool.messages import Admitted, Audio, Event, Failed, Finished, Job, Prefilled, Ready, Segment, Start, Stats
 from workerpool.units import FRAME_SAMPLES, SAMPLE_BYTES, SAMPLE_RATE
 
 log = logging.getLogger("workerpool")
@@ -34,7 +21,9 @@ log = logging.getLogger("workerpool")
 PEAK = 0.7
 GAP = bytes(SAMPLE_RATE // 5 * SAMPLE_BYTES)  # Between sentences, which Piper would run together.
 # It has no context to fill and cannot run away, so both limits are out of reach. It takes no steps or guidance.
-CAPABILITIES = Capabilities(context=10**9, speakers=4, voices="bundled", steps=1, cfg_scale=1.0, frames_per_byte=50)
+CAPABILITIES = messages.Capabilities(
+    context=10**9, speakers=4, voices="bundled", steps=1, cfg_scale=1.0, frames_per_byte=50
+)
 
 
 def load_piper(start: Start, report: Report) -> Engine:
@@ -56,6 +45,8 @@ class PiperEngine:
         self._jobs: dict[int, Iterator[Event]] = {}  # In the order of their next turns.
         self._paused: set[int] = set()
         self._admissions: list[Event] = []
+        self._listeners: set[int] = set()
+        self._listener_was_last = False
 
     @property
     def busy(self) -> bool:
@@ -63,9 +54,10 @@ class PiperEngine:
 
     def add(self, job: Job) -> None:
         self._jobs[job.id] = self._generate(job)
+        self._listeners = self._listeners & self._jobs.keys() | ({job.id} if job.listener else set())
         self._admissions += [Admitted(job.id), Prefilled(job.id, prompt_tokens=0)]
 
-    def append(self, more: Append) -> None:
+    def append(self, more: messages.Append) -> None:
         raise NotImplementedError("Piper needs all its text at the start")
 
     def cancel(self, job_id: int) -> None:
@@ -82,7 +74,9 @@ class PiperEngine:
         if self._admissions:  # The front learns of these before the work begins.
             events, self._admissions = self._admissions, []
             return events
-        job_id = next(job_id for job_id in self._jobs if job_id not in self._paused)
+        runnable = (job_id for job_id in self._jobs if job_id not in self._paused)
+        job_id = min(runnable, key=lambda job_id: (job_id in self._listeners) == self._listener_was_last)
+        self._listener_was_last = job_id in self._listeners
         generation, began = self._jobs.pop(job_id), time.monotonic()
         try:
             event = next(generation)

@@ -1,11 +1,9 @@
 """The Piper models behind the bundled voices: fetching them, and text to samples at our rate."""
 
-import contextlib
 import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import av
@@ -16,6 +14,7 @@ from workerpool.audio import BUNDLED_FOLDER
 from workerpool.audio.samples import Samples
 from workerpool.engine.worker.loop import Report
 from workerpool.errors import SetupError
+from workerpool.model import hub
 from workerpool.text import split_sentences
 from workerpool.units import SAMPLE_RATE
 
@@ -65,24 +64,10 @@ def load_readers(threads: int, report: Report = lambda stage, fraction=None: Non
     models = {}
     for done, path in enumerate(paths):
         report("loading Piper's voices", done / len(paths))
-        config = PiperConfig.from_dict(json.loads(_fetch(f"{path}.json").read_bytes()))
-        session = onnxruntime.InferenceSession(_fetch(path), options, providers=["CPUExecutionProvider"])
-        models[path] = PiperVoice(session, config)
+        weights, config = (hub.fetch_file(REPOSITORY, name) for name in (path, f"{path}.json"))
+        session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
+        models[path] = PiperVoice(session, PiperConfig.from_dict(json.loads(config.read_bytes())))
     return {name: Reader(models[recipe["piper"]], recipe["shift"]) for name, recipe in recipes.items()}
-
-
-def _fetch(path: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    with contextlib.suppress(OSError):
-        return Path(hf_hub_download(REPOSITORY, path, local_files_only=True))
-    try:
-        return Path(hf_hub_download(REPOSITORY, path))
-    except Exception as error:  # The hub raises its HTTP library's errors too.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0][:160]
-        raise SetupError(
-            f"{Path(path).name} cannot be downloaded from {REPOSITORY} ({cause}). Check the network and the disk"
-        ) from None
 
 
 def _clauses(phonemes: list[str]) -> Iterator[list[str]]:

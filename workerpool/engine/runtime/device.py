@@ -1,5 +1,7 @@
 """The device that a worker runs on."""
 
+import time
+
 import torch
 
 from workerpool.engine.runtime.host import usable_memory
@@ -18,6 +20,13 @@ def choose_device(name: str) -> torch.device:
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise SetupError("--device mps: torch sees no such device; try --device cpu")
     return device
+
+
+def wait_for(device: torch.device) -> float:
+    """The time at which the device has done all that it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.monotonic()
 
 
 def total_memory(device: torch.device) -> int:

@@ -69,7 +69,7 @@ def capture_frame(family: LongFormFamily, trial: Trial, exact: bool, capture: Ca
     paged = functools.partial(family.language, lay_out=attention.for_cuda_graph)
     language, solver, codec = (Graphed(piece, capture) for piece in (paged, plain.solver, plain.codec))
     width = -(-family.limits.context // family.cache.block_size)
-    attempts = {
+    attempts = {  # By what runs without graphs if the attempt fails.
         "The language model": Pieces(language, solver, codec, sizes, width),
         "The whole step": Pieces(plain.language, solver, codec, sizes),
     }

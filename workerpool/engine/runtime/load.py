@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from filelock import FileLock
 
@@ -24,6 +25,7 @@ from workerpool.engine.slots import Slots
 from workerpool.engine.worker.loop import Report
 from workerpool.errors import SetupError
 from workerpool.messages import Mode, Ready, Start
+from workerpool.model import inductor
 from workerpool.model.longform import LongForm
 from workerpool.model.placement import Placement, choose_placement
 from workerpool.model.random import RandomCheckpoint, random_voice
@@ -39,7 +41,7 @@ log = logging.getLogger("workerpool")
 def load_vibevoice(start: Start, report: Report) -> VibeVoiceEngine:
     settings, slots = start.settings, 2 * start.settings.batch_per_worker
     torch.set_grad_enabled(False)
-    compilation.use_disk_cache()
+    inductor.use_disk_cache()
     device = choose_device(start.device)
     checkpoint, tokenizer = open_model(settings.model, lambda fraction: report("downloading", fraction))
     placement = choose_placement(settings, device, start.sharers, checkpoint)
@@ -58,13 +60,14 @@ def load_vibevoice(start: Start, report: Report) -> VibeVoiceEngine:
         report("warming up" if settings.no_compile else "compiling")
         mode = "eager" if settings.no_compile else _accelerate(family, trial, placement)
         report("warming up")
-        scheduler = Scheduler(trial.batch, *trial.costs())
+        scheduler = Scheduler(trial.batch, trial.steps, *trial.costs())
     except torch.OutOfMemoryError:
         raise SetupError(
             f"{device} ran out of memory. Stop what else is using it, or lower --memory_per_worker, "
             "--workers or --batch_per_worker"
         ) from None
-    ready = Ready(os.getpid(), str(device), mode, family.capabilities, scheduler.decode.seconds(1))
+    model = msgspec.structs.replace(family.capabilities, endless=isinstance(checkpoint, RandomCheckpoint))
+    ready = Ready(os.getpid(), str(device), mode, model, scheduler.decode.seconds(1))
     return VibeVoiceEngine(ready, family, scheduler, prefill_only=start.role == "prefill")
 
 
@@ -79,7 +82,7 @@ def _family(weights: Weights, tokenizer: Tokenizer, cache: KVCache, slot_count: 
 
 
 def _accelerate(family: Family[Any], trial: Trial, placement: Placement) -> Mode:
-    with _one_at_a_time(cache_folder() / "inductor"):  # The first compiles; the others find it on disk.
+    with _one_at_a_time(inductor.folder()):  # The first compiles; the others find it on disk.
         compiled = compilation.compile_regions(family.regions, placement.is_exact, trial.warm_up)
     if placement.device.type == "cuda" and isinstance(family, LongFormFamily):  # noqa: SIM102
         if graphs.capture_frame(family, trial, placement.is_exact, graphs.cuda_capture()):

@@ -1,1 +1,1 @@
-"""Which sequences hold blocks, and which run next. It touches no tensors, and the caller passes the time."""
+"""Who holds blocks, who runs next, and what a step costs."""

@@ -11,13 +11,18 @@ import tempfile
 from workerpool.engine.kv_cache import KVCache
 from workerpool.engine.sequence import Sequence, State
 
+STARVED_SECONDS = 30.0  # When the oldest sequence has waited this long, it ranks above new listeners until it ends.
 
-def admit(sequences: list[Sequence], cache: KVCache) -> None:
-    """Give blocks to the waiting sequences that fit. Later ones may pass one that does not, until it needs theirs."""
-    ranked = _ranked(sequences)
+
+def admit(sequences: list[Sequence], cache: KVCache, now: float) -> None:
+    """Give blocks to the waiting sequences that fit. Smaller ones backfill, unless one that has starved waits."""
+    if oldest := next((each for each in sequences if not each.is_idle), None):
+        oldest.starved |= oldest.state is State.WAITING and now - oldest.served_at > STARVED_SECONDS
+    ranked, backfill = _ranked(sequences), True
     for rank, sequence in enumerate(ranked):
-        if sequence.state is State.WAITING:
+        if backfill and sequence.state is State.WAITING:
             _admit(sequence, ranked[:rank], ranked[rank + 1 :], cache)
+            backfill = bool(sequence.blocks) or not sequence.starved
         blocks = sequence.blocks
         if blocks and blocks.prefix and blocks.prefix.filled and not any(sequence.lengths):
             cache.copy_last_blocks(blocks)
@@ -33,8 +38,9 @@ def grow(batch: list[Sequence], sequences: list[Sequence], cache: KVCache) -> li
 
 
 def _ranked(sequences: list[Sequence]) -> list[Sequence]:
-    """Listeners, then batch work, then those that cannot run anyway. Within each, the oldest first."""
-    return sorted(sequences, key=lambda each: (each.is_idle, not each.job.listener))
+    """Listeners who are playing, the starved, new listeners, batch work, the idle. Within each, the oldest first."""
+    playing = {each for each in sequences if each.job.listener and each.underrun_at is not None}
+    return sorted(sequences, key=lambda e: (e.is_idle, e not in playing, not e.starved, not e.job.listener))
 
 
 def _admit(sequence: Sequence, above: list[Sequence], below: list[Sequence], cache: KVCache) -> None:
@@ -47,20 +53,18 @@ def _admit(sequence: Sequence, above: list[Sequence], below: list[Sequence], cac
     sequence.blocks = blocks
     if sequence.saved_kv:
         with sequence.saved_kv as file:
-            file.seek(0)
-            cache.load(blocks, file.read())
+            cache.load(blocks, file)
         sequence.saved_kv = None
 
 
 def _swap_out(sequence: Sequence, cache: KVCache) -> None:
     assert sequence.blocks
     if any(sequence.lengths):
-        dumped = cache.dump(sequence.blocks, tuple(sequence.lengths))
         try:
             sequence.saved_kv = tempfile.TemporaryFile()  # noqa: SIM115 - closed when the sequence returns or ends
-            sequence.saved_kv.write(dumped)
-            sequence.saved_kv.flush()
+            cache.dump(sequence.blocks, tuple(sequence.lengths), sequence.saved_kv)
         except OSError:  # With the disk full, going over the memory budget is better than losing speech.
-            sequence.saved_kv = io.BytesIO(dumped)
+            sequence.saved_kv = io.BytesIO()
+            cache.dump(sequence.blocks, tuple(sequence.lengths), sequence.saved_kv)
     cache.free(sequence.blocks)
     sequence.blocks = None

@@ -5,7 +5,8 @@ ran. The worker holds only the listeners whose frames it can make in time, and t
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from workerpool.engine.scheduling.costs import Cost
 from workerpool.engine.sequence import Sequence, State
@@ -14,27 +15,32 @@ from workerpool.units import FRAME_SECONDS
 SAFETY = 0.5  # A step is planned to take this much of the time before a deadline, since its cost is an estimate.
 MOST_LOAD = 0.95  # Of real time: what listeners' frames may take when another listener is taken on.
 LONGEST_STEP = 2.0  # Seconds. Arrivals and cancellations wait for the step that is running.
+BUFFER_STEPS, LEAST_BUFFER = 20, 0.5  # Listeners keep this many lone steps buffered, and at least this many seconds.
+HEAD_SHARE = 0.3  # Of a frame's time, in both families: what grows with the diffusion steps.
+SETTLED = 1.0  # Seconds after which a held listener cannot lose its place to another stream's next job.
 PATIENCE = 10.0  # Seconds past its deadline at which work runs even if a listener might underrun.
 LISTENER_MEMORY = 60.0  # For this many seconds after a listener, steps stay short for the next one.
+LEAST_PENDING = 2  # Frames decoded at once, whatever the deadline: a player's own buffer covers the wait for one.
+CROWDED_LOAD, CROWDED_FRAMES = 0.7, 4  # Past that load buffers hardly grow, so a listener starts with this many frames.
 SENTENCE, MOST_TOKENS = 32, 1024  # A typical prompt, and a bound on one pass's activations.
 
 
-@dataclass(frozen=True)
-class Prefill:
+class Prefill(NamedTuple):
     sequences: list[Sequence]
     tokens: int
 
 
-@dataclass(frozen=True)
-class Decode:
+class Decode(NamedTuple):
     sequences: list[Sequence]
     most_pending: float  # Frames that may be held back before some listener needs them.
+    first_pending: int  # Frames in a sequence's first audio.
 
 
 class Scheduler:
-    def __init__(self, batch: int, prefill: Cost, decode: Cost) -> None:
-        self.batch, self.prefill, self.decode = batch, prefill, decode  # A cost is for tokens, or for rows.
-        self._held: set[Sequence] = set()
+    def __init__(self, batch: int, steps: int, prefill: Cost, decode: Cost) -> None:
+        """The costs are for tokens, and for rows that take `steps` diffusion steps."""
+        self.batch, self._steps, self.prefill, self.decode = batch, steps, prefill, decode
+        self._held: dict[Sequence, float] = {}  # Since when.
         # Batch work ages as a group, or a long queue would take every step.
         self._batch_ran_at = dict.fromkeys((State.PREFILL, State.DECODE), -math.inf)
         self._listener_seen_at = -math.inf
@@ -43,9 +49,11 @@ class Scheduler:
         states = {each: state for each in sequences if (state := each.state) in self._batch_ran_at}
         if not states:
             return None
-        longest, held = self._choose_listeners(sequences, now), self._held
+        # A listener who has long been unable to run, for want of text, blocks or a reader, gives up its place.
+        self._hold([e for e in sequences if e.job.listener and (e in states or now - e.served_at < LONGEST_STEP)], now)
+        held, longest = self._held, self._longest_step(now)
         # Batch work is due this long after it last ran, so this is also the buffer that listeners keep.
-        delay = min(max(0.5, 20 * self.decode.seconds(1)), LONGEST_STEP)
+        delay = min(max(LEAST_BUFFER, BUFFER_STEPS * self.decode.seconds(1)), LONGEST_STEP)
 
         def deadline(sequence: Sequence) -> float:
             if sequence not in held:
@@ -53,55 +61,65 @@ class Scheduler:
             return sequence.served_at if sequence.underrun_at is None else sequence.underrun_at
 
         ordered = sorted(states, key=lambda each: (deadline(each), each.served_at))
-        decoding = [each for each in ordered if states[each] is State.DECODE]
-        playing = [each for each in decoding if each in held]
-        due = [each for each in playing if deadline(each) < now + delay]
-        others = [each for each in decoding if each not in due]
-        buffered = deadline(playing[0]) - now if playing else math.inf
-        spare = SAFETY * (buffered - self.decode.seconds(len(due)))  # For anything but the frames that are due.
+        overdue = {each for each in ordered if now - deadline(each) > PATIENCE}
+        listeners = [each for each in ordered if each in held and states[each] is State.DECODE]
+        due = [each for each in listeners if deadline(each) < now + delay]
+        buffered, slowdown = deadline(listeners[0]) - now if listeners else math.inf, self.slowdown(listeners)
+        spare = SAFETY * (buffered - slowdown * self.decode.seconds(len(due)))  # For all but the frames that are due.
+        # A row with more diffusion steps slows its whole batch, so it joins only if there is time for that.
+        slowest = slowdown + max(spare, 0) / self.decode.seconds(len(due) + 1)
+        others = [each for each in ordered if states[each] is State.DECODE and each not in due]
+        others = [each for each in others if each in overdue or self.slowdown([each]) <= slowest]
 
         def decode(rows: list[Sequence]) -> Decode:
             self._note_run(State.DECODE, rows := rows[: self.batch], now)
-            return Decode(rows, SAFETY * (buffered / self.decode.seconds(len(rows)) - 1))
+            steps_buffered = buffered / self.slowdown(rows) / self.decode.seconds(len(rows))
+            crowded = len(held) > 1 and self._load(list(held)) > CROWDED_LOAD
+            return Decode(rows, max(LEAST_PENDING, steps_buffered - 1), CROWDED_FRAMES if crowded else 1)
 
-        # Work that does not fit in the spare time waits for the buffers to grow, and only listeners may pass it.
+        # Try the most urgent sequence. If it must wait for the buffers to grow, only a listener may pass it.
         for first in ordered[:1] + [each for each in ordered if each in held][:1]:
-            overdue = now - deadline(first) > PATIENCE
             if states[first] is State.PREFILL:
                 useful = min(first.prefill_left, SENTENCE)  # Each pass reads all the weights, so less is a waste.
-                if overdue or self.prefill.seconds(useful) <= spare:
+                if first in overdue or self.prefill.seconds(useful) <= spare:
                     prompts = [e for e in ordered if states[e] is State.PREFILL and (e in held) == (first in held)]
                     self._note_run(State.PREFILL, prompts, now)
                     return Prefill(prompts, min(MOST_TOKENS, max(useful, self.prefill.size(min(spare, longest)))))
-            elif first not in due and (overdue or self.decode.each <= spare):
-                rows = self.decode.size(min(longest, self.decode.seconds(len(due)) + spare))
-                rows = rows if held or longest < LONGEST_STEP else self.batch
+            elif first in others and (first in overdue or self.decode.each <= spare):
+                seconds = min(longest, slowdown * self.decode.seconds(len(due)) + spare)
+                serves_listeners = held or longest < LONGEST_STEP
+                rows = self.decode.size(seconds / self.slowdown(due + others)) if serves_listeners else self.batch
                 return decode(due[: self.batch - 1] + others[: max(1, rows - len(due))])
-        return decode((due + others)[: max(len(due), self.decode.size(0))] if due else playing)
+        return decode((due + others)[: max(len(due), self.decode.size(0))] if due else listeners)
 
-    def _choose_listeners(self, sequences: list[Sequence], now: float) -> float:
-        """Hold as many as get their frames in time, those who are playing first. Returns the longest step to plan."""
-        playing = {each for each in sequences if each in self._held or each.job.buffered_seconds}
-        listeners = [each for each in sequences if each.job.listener and not each.paused]
-        self._held, speed = set(), 0.0
+    def slowdown(self, rows: Iterable[Sequence]) -> float:
+        """How many times longer than `decode` says a step of these rows takes."""
+        return 1 + HEAD_SHARE * (max((each.job.steps for each in rows), default=self._steps) / self._steps - 1)
 
-        def load(speed: float) -> float:
-            """With one more listener. More than a batch of them take turns."""
-            steps = len(self._held) // self.batch + 1
-            return speed * steps * self.decode.seconds((len(self._held) + 1) / steps) / FRAME_SECONDS
+    def _hold(self, listeners: list[Sequence], now: float) -> None:
+        """Hold as many as get their frames in time, those who are held or go on from an earlier job first."""
+        before, self._held = self._held, {}
+        begun = [each for each in listeners if each in before or each.job.buffered_seconds]
+        # If one of these must be dropped, it is the one nearest to an underrun.
+        begun.sort(key=lambda each: (now - before.get(each, now) < SETTLED, -(each.underrun_at or now)))
+        for listener in dict.fromkeys(begun + listeners):
+            if self._load([*self._held, listener]) <= (1 if listener in begun else MOST_LOAD):
+                self._held[listener], self._listener_seen_at = before.get(listener, now), now
 
-        # If one who is playing must be dropped, it is the one nearest to an underrun.
-        for listener in sorted(listeners, key=lambda each: -(each.underrun_at or now) if each in playing else 0):
-            if load(max(speed, listener.job.speed)) <= (1 if listener in playing else MOST_LOAD):
-                self._held.add(listener)
-                speed, self._listener_seen_at = max(speed, listener.job.speed), now
-        if load(max(speed, 1)) > MOST_LOAD or now - self._listener_seen_at >= LISTENER_MEMORY:
+    def _load(self, listeners: list[Sequence], more: int = 0) -> float:
+        """The part of real time that they take, with so many more. More than a batch of them take turns."""
+        rows, speed = len(listeners) + more, max((each.job.speed for each in listeners), default=1)
+        turns = math.ceil(rows / self.batch)
+        return speed * self.slowdown(listeners) * turns * self.decode.seconds(rows / turns) / FRAME_SECONDS
+
+    def _longest_step(self, now: float) -> float:
+        """While another listener may come, a step is shorter than that listener's own first audio takes."""
+        if self._load(list(self._held), more=1) > MOST_LOAD or now - self._listener_seen_at >= LISTENER_MEMORY:
             return LONGEST_STEP
-        # A listener who arrives during a step then waits less than its own first audio takes.
         return min(LONGEST_STEP, 0.7 * (self.prefill.seconds(SENTENCE) + self.decode.seconds(1)))
 
     def _note_run(self, state: State, sequences: list[Sequence], now: float) -> None:
-        if not self._held.issuperset(sequences):
+        if not all(each in self._held for each in sequences):
             self._batch_ran_at[state] = now
 
 
