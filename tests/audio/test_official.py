@@ -9,7 +9,7 @@ from tests.audio.models import FOREIGN_PROMPT, REALTIME, prompt
 from tests.audio.test_kinds import library_for
 from tests.audio.test_library import CONSENT, contents, names_of, sample
 from tests.support import until
-from workerpool.audio import Downloading, official, without_waiting
+from workerpool.audio import Loading, official, without_waiting
 from workerpool.audio.prompts import load_prompt, shape_of
 from workerpool.errors import InvalidRequest, Unavailable
 
@@ -115,7 +115,7 @@ def test_a_failure_is_remembered_and_leaves_other_voices_alone(library, mirror, 
 
 def test_a_slow_download_holds_up_nothing_else(library, mirror):
     mirror.slow.add("en-Emma_woman")
-    with pytest.raises(Downloading) as caught, without_waiting():
+    with pytest.raises(Loading) as caught, without_waiting():
         library.get("nova")
     until(lambda: mirror.asked)
     assert not caught.value.finished.cancel()
@@ -163,7 +163,7 @@ def test_an_unreachable_host_is_left_alone_for_a_while(library, mirror, offline,
     assert mirror.asked == ["en-Emma_woman"]
     mirror.slow.add("en-Carter_man")
     with without_waiting():
-        with pytest.raises(Downloading):
+        with pytest.raises(Loading):
             library.get("en-Carter_man")
         assert names_of(library.cast([None])) == ["ann"]
     mirror.go_on.set()

@@ -91,6 +91,21 @@ def test_sound_in_one_channel_is_heard():
     assert samples == pytest.approx(tone(2) / 2, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("gains", "level"), [((1, -1), 1), ((1, -0.8), 0.9), ((1, -1, 1, -1), 1), ((1, 0.8), 0.9), ((1, -0.1), 0.45)]
+)
+def test_inverted_channels_do_not_cancel_out(gains, level):
+    samples = load_sample(sound_file(np.outer(tone(2), gains)))
+    assert samples == pytest.approx(level * tone(2), abs=1e-4)
+
+
+def test_a_tag_that_is_not_utf_8_does_no_harm():
+    title = b"Caf\xe9\0\0"
+    data = bytearray(sound_file(at(16_000), 16_000))
+    data[36:36] = b"LIST" + struct.pack("<I8sI", 12 + len(title), b"INFOINAM", len(title)) + title
+    assert len(load_sample(bytes(data))) == 2 * RATE
+
+
 def test_floats_beyond_full_scale_are_scaled_down():
     assert load_sample(sound_file(tone(2, level=30_000), subtype="FLOAT")) == pytest.approx(tone(2, level=1), abs=1e-5)
 

@@ -1,4 +1,5 @@
 import pytest
+import soundfile
 
 from tests.support import REALTIME_VOICES, heard
 from workerpool.cli import main
@@ -77,3 +78,19 @@ def test_a_name_with_both_kinds_of_file(voices, tones, tmp_path, monkeypatch):
     assert (status, "--kind" in line) == (2, True)
     assert voices("remove", "ann", "--kind", "recording")[0] == voices("remove", "bo")[0] == 0
     assert sorted(file.name for file in tmp_path.glob("[a-z]*")) == ["ann.pt", "ann.pt-consent.txt"]
+
+
+@pytest.mark.parametrize("on_server", [False, True])
+def test_adding_a_voice_from_its_own_file_keeps_that_file(voices, daemon, tones, on_server):
+    where = ["--url", daemon.url] if on_server else ["--voices", tones]
+    soundfile.write(source := tones / "ann.flac", *soundfile.read(tones / "b.wav"))
+    original = source.read_bytes()
+    try:
+        status, [line] = voices("add", "ann", source, "--consent", CONSENT, "--no_replace", *where)
+        assert (status, "already" in line, source.exists()) == (2, True, True)
+        status, lines = voices("add", "ann", source, "--consent", CONSENT, *where)
+        [kept] = tones.glob("replaced/ann/*/ann.flac")
+        assert (status, kept.read_bytes(), str(kept.parent.relative_to(tones)) in lines[-1]) == (0, original, True)
+    finally:
+        assert voices("remove", "ann", *where)[0] == 0
+    assert not list(tones.rglob("ann*"))

@@ -3,15 +3,16 @@
 from workerpool.audio.encoders import FileEncoder, StreamEncoder
 from workerpool.audio.formats import Encoding, format_of
 from workerpool.audio.library import BUNDLED_FOLDER, VoiceLibrary
-from workerpool.audio.official import Downloading, without_waiting
 from workerpool.audio.samples import MAX_SAMPLE_BYTES, load_sample
+from workerpool.audio.waiting import Loading, without_waiting
+
 
 __all__ = [
     "BUNDLED_FOLDER",
     "MAX_SAMPLE_BYTES",
-    "Downloading",
     "Encoding",
     "FileEncoder",
+    "Loading",
     "StreamEncoder",
     "VoiceLibrary",
     "format_of",

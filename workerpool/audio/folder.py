@@ -1,11 +1,13 @@
 """A folder of voices on disk, in the format that docs/voices.md fixes."""
 
 import io
+import itertools
 import logging
 import os
-import uuid
+import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +17,8 @@ import soundfile
 from filelock import FileLock
 
 from workerpool.audio.samples import Samples
-from workerpool.errors import InvalidRequest, SetupError
+from workerpool.audio.staging import staged, sweep
+from workerpool.errors import InvalidRequest, NameTaken, SetupError
 from workerpool.units import SAMPLE_RATE
 
 log = logging.getLogger("workerpool")
@@ -33,6 +36,8 @@ _EXTENSIONS = {
 }
 # NAME.pt.consent.txt would not do for a prompt: it belongs to a recording that is named NAME.pt.
 _CONSENT_SUFFIX = {"recording": ".consent.txt", "prompt": ".pt-consent.txt"}
+_REPLACED = "replaced"
+_VERSION = regex.compile(r"\d{8}T\d{6}Z(-\d+)?")
 _NEW_NAME = regex.compile(r"\w([\w .-]{0,62}\w)?")
 _MAX_NAME_BYTES = 200
 _MAX_CONSENT = 10_000
@@ -45,7 +50,7 @@ class VoiceFolder:
     """
 
     def __init__(self, path: Path, kind: Kind) -> None:
-        self.path = path
+        self.path, self._kind = path, kind
         self._extensions, self._consent_suffix = _EXTENSIONS[kind], _CONSENT_SUFFIX[kind]
 
     def names(self) -> set[str]:
@@ -56,23 +61,46 @@ class VoiceFolder:
         files = [file for found, file in self._samples(name) if found == name]
         return sorted(files, key=lambda file: (self._extensions.index(file.suffix[1:].lower()), file.suffix.swapcase()))
 
-    def write(self, name: str, data: bytes, consent: str) -> None:
-        sample, statement = self.path / f"{name}.{self._extensions[0]}", self._consent_file(name)
+    def old_versions(self, name: str) -> list[Path]:
+        """The subfolders that hold what was displaced under this name. Each is a voice folder itself."""
+        if name not in _listing(self.path / _REPLACED):
+            return []
+        home = self.path / _REPLACED / name
+        versions = (home / entry for entry in sorted(_listing(home)) if _VERSION.fullmatch(entry))
+        return [version for version in versions if VoiceFolder(version, self._kind)._belongings(name)]
+
+    def write(self, name: str, data: bytes, consent: str, replace: bool) -> Path | None:
+        """Returns the subfolder that holds the files which it displaced, if there were any."""
+        sample, statement = self._sample_file(name), self._consent_file(name)
+        new = {statement: consent.encode(), sample: data}
         with self._changing():
-            # Both are on disk before either is in place, so a full disk changes nothing.
-            with staged(self.path, data) as new_sample, staged(self.path, consent.encode()) as new_statement:
+            if not replace and (self.files(name) or os.path.lexists(sample)):
+                raise name_taken(name)
+            old = self._belongings(name)
+            if set(old) == set(new) and all(_holds(file, content) for file, content in new.items()):
+                return None  # A script that adds its voices at every start must not pile up versions.
+            # All is on disk before anything is replaced, so a full disk changes nothing.
+            with staged(self.path, data) as new_sample, staged(self.path, new[statement]) as new_statement:
+                version = _keep(old, self.path / _REPLACED / name) if old else None
                 new_statement.replace(statement)
                 new_sample.replace(sample)
             for file in self.files(name):
-                if not file.samefile(sample):
+                if file in old and not _is_same(file, sample):
                     file.unlink()
+        return version
 
-    def delete(self, name: str) -> None:
+    def delete(self, name: str) -> int:
+        """Returns the number of old versions that went with it."""
         with self._changing():
-            if files := self.files(name):
+            versions = self.old_versions(name)
+            for folder in [*versions, self.path] if versions or self.files(name) else []:
                 # The one that counts goes last, or another would be heard in between.
-                for file in [*reversed(files), self._consent_file(name)]:
+                for file in reversed(VoiceFolder(folder, self._kind)._belongings(name)):
                     file.unlink(missing_ok=True)
+            for folder in [*versions, versions[0].parent, self.path / _REPLACED] if versions else []:
+                with suppress(OSError):  # It also holds other files.
+                    folder.rmdir()
+        return len(versions)
 
     def warn_if_unreadable(self) -> None:
         """A folder that is not there yet is empty, but one that cannot be read would only seem so."""
@@ -84,17 +112,23 @@ class VoiceFolder:
             log.warning("Only the bundled voices are there: cannot read %r (%s)", str(self.path), error.strerror)
 
     def _samples(self, prefix: str = "") -> Iterator[tuple[str, Path]]:
-        try:
-            entries = [entry for entry in os.listdir(self.path) if entry.startswith(prefix)]  # noqa: PTH208 (faster)
-        except OSError:
-            return
-        for entry in entries:
+        for entry in [entry for entry in _listing(self.path) if entry.startswith(prefix)]:
             name, _, extension = entry.rpartition(".")
             is_sample = (
                 name and extension.lower() in self._extensions and not name.startswith(".") and _is_unicode(name)
             )
             if is_sample and os.path.isfile(file := self.path / entry):  # noqa: PTH113 (never raises)
                 yield name, file
+
+    def _belongings(self, name: str) -> list[Path]:
+        """The consent statement and the samples, and whatever else has their place, such as a broken link."""
+        files, sample, statement = self.files(name), self._sample_file(name), self._consent_file(name)
+        if os.path.lexists(sample) and not any(_is_same(sample, file) for file in files):
+            files.append(sample)
+        return [statement, *files] if os.path.lexists(statement) else files
+
+    def _sample_file(self, name: str) -> Path:
+        return self.path / f"{name}.{self._extensions[0]}"
 
     def _consent_file(self, name: str) -> Path:
         return self.path / f"{name}{self._consent_suffix}"
@@ -105,24 +139,51 @@ class VoiceFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path / ".lock", timeout=30):
+                sweep(self.path)
                 yield
         except OSError as error:
             cause = error.strerror or "it is locked"
             raise SetupError(f"Cannot change the voice folder ({cause}); fix it, or give --voices another.") from None
 
 
-@contextmanager
-def staged(folder: Path, data: bytes) -> Iterator[Path]:
-    """A hidden file that holds all the data, for the block to rename."""
-    path = folder / f".{uuid.uuid4().hex}.tmp"
+def _listing(folder: Path) -> list[str]:
     try:
-        with path.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        yield path
-    finally:
-        path.unlink(missing_ok=True)
+        return os.listdir(folder)  # noqa: PTH208 (faster)
+    except OSError:
+        return []
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    """Where the file system ignores letter case, one file has several names."""
+    return os.path.samestat(one.lstat(), other.lstat())
+
+
+def _holds(file: Path, data: bytes) -> bool:
+    return file.is_file() and file.stat().st_size == len(data) and file.read_bytes() == data
+
+
+def _keep(files: list[Path], home: Path) -> Path:
+    """Put the files in a new subfolder of `home`. They stay in place too, so the voice is never missing."""
+    now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    candidates = itertools.chain([home / now], (home / f"{now}-{number}" for number in itertools.count(2)))
+    version = next(folder for folder in candidates if not os.path.lexists(folder))
+    version.mkdir(parents=True)
+    try:
+        for file in files:
+            try:
+                os.link(os.path.realpath(file), version / file.name)  # A relative link would break down there.
+            except OSError:
+                shutil.copy2(file, version, follow_symlinks=file.exists())
+    except OSError:
+        shutil.rmtree(version, ignore_errors=True)
+        raise
+    return version
+
+
+def name_taken(name: str) -> NameTaken:
+    return NameTaken(
+        f"There is a voice named {name!r} already; choose another name, or allow replacing it.", param="name"
+    )
 
 
 def check_entry(name: str, consent: str) -> None:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from workerpool.audio import official
 from workerpool.audio.cache import VoiceCache
-from workerpool.audio.folder import KINDS, Kind, VoiceFolder, check_entry, wav_of
+from workerpool.audio.folder import KINDS, Kind, VoiceFolder, check_entry, name_taken, wav_of
 from workerpool.audio.prompts import check_fit, load_prompt
 from workerpool.audio.samples import load_sample
+from workerpool.audio.staging import sweep
 from workerpool.audio.torch_file import is_torch_file
 from workerpool.errors import STILL_LOADING, InvalidRequest, SetupError, Unavailable
 from workerpool.messages import Capabilities, Voice
@@ -45,6 +46,7 @@ class VoiceLibrary:
         self._path = folder.absolute()
         self._folders = {kind: VoiceFolder(self._path, kind) for kind in KINDS}
         self._folders["recording"].warn_if_unreadable()
+        sweep(self._path)
         self._cache = VoiceCache()
         self._official = official.OfficialVoices()
         self._model: Capabilities | None = None
@@ -96,7 +98,7 @@ class VoiceLibrary:
         return list(dict.fromkeys([*first, *own, *built_in]))
 
     def get(self, name: str) -> Voice:
-        """It may wait for a download: see `official.without_waiting`."""
+        """It may wait for a download or a decoder: see `waiting.without_waiting`."""
         model, kinds = self._model, self._kinds
         for kind in kinds:
             if voice := self._stored(name, kind):
@@ -121,9 +123,14 @@ class VoiceLibrary:
         spares = self._spares(taken={voice.digest for voice in voices if voice})
         return [voice or next(spares) for voice in voices]
 
-    def add(self, name: str, data: bytes, consent: str) -> None:
-        """The content decides which kind it is. A voice of the other kind keeps that name too."""
+    def add(self, name: str, data: bytes, consent: str, replace: bool = True) -> str | None:
+        """The content decides which kind it is. A voice of the other kind keeps that name too.
+
+        Returns the subfolder to which the files that it displaced were moved, if there were any.
+        """
         check_entry(name, consent)
+        if not replace and (self._is_pinned(name) or self._is_built_in(name)):
+            raise name_taken(name)
         if self._is_pinned(name):
             raise InvalidRequest(f"{name!r} is the server's --voice file; choose another name.", param="name")
         kind, model = _kind_of(data), self._model
@@ -131,17 +138,25 @@ class VoiceLibrary:
             raise _wrong_kind(name, model, param="audio_sample")
         if kind == "prompt":
             self._check(load_prompt(name, data), kind, param="audio_sample")
-        self._folders[kind].write(name, data if kind == "prompt" else wav_of(load_sample(data)), consent)
+        stored = data if kind == "prompt" else wav_of(load_sample(data))
+        if (version := self._folders[kind].write(name, stored, consent, replace)) is None:
+            log.info("Added the voice %r", name)
+            return None
+        subfolder = version.relative_to(self._path).as_posix()
+        log.info("Replaced the voice %r; its old files are in %r", name, subfolder)
+        return subfolder
 
     def remove(self, name: str, kind: Kind | None = None) -> None:
-        """Only one kind goes: the model's, or else the one that is given or that the name has."""
-        folders = [self._folders[each] for each in ([kind] if kind else self._kinds) if self._folders[each].files(name)]
+        """Only one kind goes, old versions and all: the one given, the model's, or the one that the name has."""
+        wanted = [self._folders[each] for each in ([kind] if kind else self._kinds)]
+        folders = [each for each in wanted if each.files(name)] or [each for each in wanted if each.old_versions(name)]
         if self._is_pinned(name) or (folders and name == self.default_name and not self._is_built_in(name)):
             problem = f"{name!r} is the default voice; start with another --voice first."
         elif len(folders) > 1:
             problem = f"{name!r} is both a recording and a prompt; choose one with `workerpool voices remove --kind`."
         elif folders:
-            folders[0].delete(name)
+            versions = folders[0].delete(name)
+            log.info("Removed the voice %r and its old versions (%d)", name, versions)
             return
         elif others := [each for each in KINDS if self._folders[each].files(name)]:
             problem = f"{name!r} is only a {others[0]}; remove it with `workerpool voices remove --kind {others[0]}`."

@@ -7,13 +7,11 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future
-from contextvars import ContextVar
 
-from workerpool.audio.folder import staged
 from workerpool.audio.prompts import load_prompt
 from workerpool.audio.samples import MAX_SAMPLE_BYTES
+from workerpool.audio.staging import staged, sweep
+from workerpool.audio.waiting import shared_future, wait_for
 from workerpool.errors import Unavailable
 from workerpool.messages import PromptShape, Voice
 from workerpool.settings import cache_folder
@@ -59,25 +57,6 @@ _SILENCE_SECONDS = 10  # For a connection, and between two reads.
 _DOWNLOAD_SECONDS = 120
 _RETRY_SECONDS = 60
 
-_may_wait = ContextVar("may_wait", default=True)
-
-
-class Downloading(Exception):
-    """Raised only under `without_waiting`. Ask again once `finished` is done."""
-
-    def __init__(self, finished: Future[None]) -> None:
-        self.finished = finished
-
-
-@contextlib.contextmanager
-def without_waiting() -> Iterator[None]:
-    """For a shared thread, in which waiting for a download would hold up requests for other voices."""
-    token = _may_wait.set(False)
-    try:
-        yield
-    finally:
-        _may_wait.reset(token)
-
 
 class _Failure(Exception):
     """Its message is the cause, fit to show."""
@@ -91,8 +70,7 @@ class _Fetch:
     """One attempt to get one voice, shared by everyone who wants it."""
 
     def __init__(self) -> None:
-        self.finished: Future[None] = Future()
-        self.finished.set_running_or_notify_cancel()  # Now a caller who hangs up cannot cancel it for the others.
+        self.finished = shared_future()
         self.voice: Voice | None = None
         self.failure: _Failure | None = None
         self.retry_at = 0.0
@@ -113,9 +91,7 @@ class OfficialVoices:
                 fetch = _Fetch()
                 threading.Thread(target=self._run, args=(name, fetch), name="voice download", daemon=True).start()
                 self._fetches[name] = fetch
-        if not fetch.finished.done() and not _may_wait.get():
-            raise Downloading(fetch.finished)
-        fetch.finished.result()
+        wait_for(fetch.finished)
         if fetch.voice is None:
             raise Unavailable(
                 f"The voice {name!r} cannot be downloaded: {fetch.failure}. Copy {SOURCE}/{name}.pt "
@@ -200,6 +176,7 @@ def _write_cached(name: str, data: bytes) -> None:
     folder = cache_folder() / "voices"
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        sweep(folder)
         with staged(folder, data) as file:
             file.replace(folder / f"{name}.pt")
     except OSError as error:

@@ -49,6 +49,11 @@ def load_sample(data: bytes) -> Samples:
     return samples.copy()
 
 
+def needs_decoder(data: bytes) -> bool:
+    """Whether loading it starts a process, which takes far longer than the rest."""
+    return not _plain_pcm(data)
+
+
 def _plain_pcm(data: bytes) -> bytes:
     """The samples of a WAV that is already what the model takes, as the bundled ones are: not worth a process."""
     head = io.BytesIO(data[:4096])
@@ -73,7 +78,15 @@ def _decode(data: bytes) -> Samples:
     if decoded.returncode or not decoded.stdout:
         log.debug("The decoder ended with status %d: %r", decoded.returncode, decoded.stderr[-1000:])
         raise InvalidRequest("The sample is not readable audio; use WAV, FLAC, mp3, ogg, m4a or webm.", param=_PARAM)
-    return np.frombuffer(decoded.stdout, np.float32)
+    return _fuller_mix(np.frombuffer(decoded.stdout, np.float32).reshape(-1, 2))
+
+
+def _fuller_mix(mixes: Samples) -> Samples:
+    """The channels' mean, unless they cancel out, as they do when one is wired the wrong way round."""
+    mean, inverted = mixes.T
+    with np.errstate(invalid="ignore"):  # Values that are not numbers are refused later.
+        cancels = inverted.var(dtype=np.float64) > 2 * mean.var(dtype=np.float64)
+    return np.ascontiguousarray(inverted if cancels else mean)
 
 
 def _levels(samples: Samples) -> Samples:

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import os
 from pathlib import Path
+from typing import Annotated, TypeVar
 from urllib.parse import quote
 
 import aiohttp
@@ -15,10 +16,21 @@ from workerpool.cli.flags import add_flags, settings_from, variable_of
 from workerpool.cli.remote import Remote
 from workerpool.errors import SetupError
 from workerpool.http.voices import Voices
-from workerpool.settings import Settings
+from workerpool.settings import Settings, doc
 
 ROUTE = "/v1/audio/voices"
 _ENGINE_FLAGS = set(Settings.__struct_fields__) - {"voices"}
+
+T = TypeVar("T")
+
+
+class Adding(msgspec.Struct, frozen=True):
+    no_replace: Annotated[bool, doc("Refuse a name that is taken.")] = False
+
+
+class _Changed(msgspec.Struct):
+    id: str
+    replaced: str | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     adding.add_argument(
         "--consent", default=consent, required=not consent, metavar="STATEMENT", help="Who agreed to this use."
     )
-    removing = actions.add_parser("remove", help="Delete a voice and its consent statement.", allow_abbrev=False)
+    add_flags(adding, Adding)
+    removing = actions.add_parser(
+        "remove", help="Delete a voice, its consent and its old versions.", allow_abbrev=False
+    )
     removing.add_argument("name")
     parser.set_defaults(kind=None)
     listing.add_argument("--kind", choices=KINDS, help="List only the recordings, or only the .pt prompts.")
@@ -51,11 +66,15 @@ def run(args: argparse.Namespace) -> int:
     library = _ServersLibrary(remote) if remote.url else VoiceLibrary(folder)
     match args.action:
         case "add":
-            library.add(args.name, _read_sample(args.sample), args.consent)
+            replace = not settings_from(args, Adding).no_replace
+            kept = library.add(args.name, _read_sample(args.sample), args.consent, replace)
             print(f"Added {args.name} to {remote.url or folder}")
+            if kept:
+                where = f"{kept} in the server's voice folder" if remote.url else folder / kept
+                print(f"The files that it replaced were moved to {where}")
         case "remove":
             library.remove(args.name, args.kind)
-            print(f"Removed {args.name} from {remote.url or folder}")
+            print(f"Removed {args.name} and any old versions from {remote.url or folder}")
         case _:
             print(*sorted(library.names(args.kind)), sep="\n")
     return 0
@@ -74,21 +93,20 @@ class _ServersLibrary:
         self._remote = remote
 
     def names(self, _kind: Kind | None) -> list[str]:
-        async def ask() -> Voices:
-            async with self._remote.call("GET", ROUTE) as reply:
-                return msgspec.json.decode(await reply.read(), type=Voices)
+        return [voice.name for voice in self._ask("GET", ROUTE, Voices).voices]
 
-        return [voice.name for voice in asyncio.run(ask()).voices]
-
-    def add(self, name: str, data: bytes, consent: str) -> None:
+    def add(self, name: str, data: bytes, consent: str, replace: bool) -> str | None:
         check_entry(name, consent)
-        form = aiohttp.FormData({"name": name, "consent": consent})
+        form = aiohttp.FormData({"name": name, "consent": consent, "replace": str(replace).lower()})
         form.add_field("audio_sample", data, filename="sample")
-        asyncio.run(self._change("POST", ROUTE, form))
+        return self._ask("POST", ROUTE, _Changed, form).replaced
 
     def remove(self, name: str, _kind: Kind | None) -> None:
-        asyncio.run(self._change("DELETE", f"{ROUTE}/{quote(name, safe='', errors='surrogateescape')}"))
+        self._ask("DELETE", f"{ROUTE}/{quote(name, safe='', errors='surrogateescape')}", _Changed)
 
-    async def _change(self, method: str, path: str, form: aiohttp.FormData | None = None) -> None:
-        async with self._remote.call(method, path, data=form):
-            pass
+    def _ask(self, method: str, path: str, answer: type[T], form: aiohttp.FormData | None = None) -> T:
+        async def ask() -> T:
+            async with self._remote.call(method, path, data=form) as reply:
+                return msgspec.json.decode(await reply.read(), type=answer)
+
+        return asyncio.run(ask())
