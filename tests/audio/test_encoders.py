@@ -4,6 +4,7 @@ import itertools
 import wave
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import numpy as np
 import psutil
 import pytest
@@ -11,9 +12,10 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.audio.sounds import RATE, decode, pcm_of, pitch_of, silence, spelled, tone
+from tests.audio.sounds import RATE, decode, pcm_of, pitch_of, recording, silence, spelled, tone
 from tests.fixtures.readback.reader import text_of
-from workerpool.audio import Encoding, FileEncoder, StreamEncoder
+from workerpool.audio import BUNDLED_FOLDER, Encoding, FileEncoder, StreamEncoder
+from workerpool.audio.aac import padded
 from workerpool.audio.formats import FORMATS
 
 TEXT = "Last word"
@@ -175,3 +177,53 @@ def test_an_abandoned_encoder_goes_quietly(format, tmp_path, capfd):
     del encoders, cycle
     gc.collect()
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("finished", [True, False])
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_dropped_encoder_leaves_nothing_to_the_garbage_collector(format, finished):
+    def alive():
+        kinds = (av.filter.Graph, av.CodecContext, av.container.Container, av.AudioFrame)
+        return sum(issubclass(type(thing), kinds) for thing in gc.get_objects())
+
+    gc.disable()
+    try:
+        before, encoder = alive(), StreamEncoder(Encoding(format, speed=1.5))
+        encoder.feed(PCM)
+        assert alive() > before
+        if finished:
+            encoder.finish()
+        del encoder
+        assert alive() == before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("rate", [8_000, 24_000, 48_000])
+@pytest.mark.parametrize(("before", "after"), [(0, 0), (3, 0), (0, 3)])
+def test_an_aac_file_shows_its_length(rate, before, after):
+    speech, _ = soundfile.read(BUNDLED_FOLDER / "oak.wav", 4 * RATE)
+    sound = np.concatenate([silence(before), speech, silence(after)])
+    with av.open(io.BytesIO(streamed(Encoding("aac", rate), pcm_of(sound)))) as file:
+        shown = file.duration / av.time_base
+    assert shown == pytest.approx(len(sound) / RATE + 1024 / rate, rel=0.03)
+
+
+def test_padding_changes_no_sample_of_an_aac_frame():
+    with av.open(io.BytesIO(recording(tone(1), RATE, "mp4", "aac"))) as file:
+        stream = file.streams.audio[0]
+        frames, extradata = (
+            [bytes(packet) for packet in file.demux(stream) if packet.size],
+            stream.codec_context.extradata,
+        )
+
+    def decoded(frames):
+        codec = av.CodecContext.create("aac", "r")
+        codec.extradata = extradata
+        return b"".join(out.to_ndarray().tobytes() for frame in frames for out in codec.decode(av.Packet(frame)))
+
+    expected = decoded(frames)
+    for extra in [*range(-1, 20), *range(265, 290), 600]:
+        longer = [padded(frame, len(frame) + extra) for frame in frames]
+        assert [len(frame) for frame in longer] == [len(frame) + max(extra, 0) for frame in frames]
+        assert decoded(longer) == expected

@@ -1,14 +1,20 @@
 """The model's PCM to any format, as a stream or as a whole file."""
 
+import contextlib
 import io
 import struct
-from typing import BinaryIO, cast
+import weakref
+from typing import BinaryIO, TypeAlias, cast
 
 import av
 
+from workerpool.audio.aac import padded
+from workerpool.audio.cycles import release_graph
 from workerpool.audio.formats import Encoding
 from workerpool.audio.shaper import Shaper, frame_of
 from workerpool.units import SAMPLE_BYTES
+
+_Packets: TypeAlias = "list[av.Packet[av.AudioStream]]"
 
 _UNKNOWN_SIZE = 0xFFFFFFFF
 _DS64 = struct.Struct("<4sIQQQI")
@@ -17,13 +23,15 @@ _DS64 = struct.Struct("<4sIQQQI")
 _CODECS = {
     "mp3": ("mp3", "libmp3lame", 96_000),
     "opus": ("ogg", "libopus", 48_000),
-    "aac": ("adts", "aac", 72_000),
+    "aac": ("adts", "aac", 64_000),
     "flac": ("flac", "flac", 0),
     "mulaw": ("mulaw", "pcm_mulaw", 0),
 }
 # Muxers hold back up to a second by default. A tag before the first mp3 frame would land in the
 # middle of the audio for a client that joins one reply to the next.
-_LIVE_MUXING = {"flush_packets": "1", "page_duration": "20000", "id3v2_version": "0"}
+_LIVE_MUXING = {"mp3": {"id3v2_version": "0"}, "ogg": {"page_duration": "20000"}}
+# AAC is padded to this multiple of the encoder's rate, which the encoder exceeds at the start of speech.
+_AAC_HEADROOM = 1.5
 
 
 class FileEncoder:
@@ -32,7 +40,7 @@ class FileEncoder:
     def __init__(self, encoding: Encoding, file: BinaryIO) -> None:
         self._rate = encoding.rate
         self._shaper = Shaper(encoding.rate, encoding.speed)
-        self._writer = {"pcm": _RawWriter, "wav": _WavWriter}.get(encoding.format, _CodecWriter)(encoding, file)
+        self._writer = _WRITERS.get(encoding.format, _CodecWriter)(encoding, file)
         self._file = file
         self._closed = False
 
@@ -128,12 +136,15 @@ class _CodecWriter(_RawWriter):
         container, codec, bit_rate = _CODECS[encoding.format]
         live = not file.seekable()
         # Without bitexact, Ogg draws a random serial number and one seed gives different files.
-        options = {"fflags": "+bitexact", "metadata_header_padding": "0"} | (_LIVE_MUXING if live else {})
+        options = {"fflags": "+bitexact", "metadata_header_padding": "0"}
+        if live:
+            options |= {"flush_packets": "1", **_LIVE_MUXING.get(container, {})}
         self._container = av.open(file, "w", container, container_options=options)
         self._stream = cast(av.AudioStream, self._container.add_stream(codec, encoding.rate, layout="mono"))
+        weakref.finalize(self, _release, self._container, self._stream.codec_context).atexit = False
         self._stream.codec_context.thread_count = 1
         if bit_rate:
-            self._stream.bit_rate = bit_rate * min(encoding.rate, 32_000) // 24_000
+            self._stream.codec_context.bit_rate = bit_rate * min(encoding.rate, 32_000) // 24_000
         if codec == "flac" and live:
             self._stream.codec_context.options = {"frame_size": str(encoding.rate // 25)}
         self._container.start_encoding()
@@ -144,8 +155,54 @@ class _CodecWriter(_RawWriter):
             frame = frame_of(pcm, self._encoding.rate)
             frame.pts = self._samples
             self._samples += frame.samples
-            self._container.mux(self._stream.encode(frame))
+            self._mux(self._stream.encode(frame))
 
     def close(self) -> None:
-        self._container.mux(self._stream.encode(None))
+        self._mux(self._stream.encode(None))
         self._container.close()
+
+    def _mux(self, packets: _Packets) -> None:
+        self._container.mux(packets)
+
+
+class _Mp3Writer(_CodecWriter):
+    """The header takes the encoder's delay from the first packet, but PyAV 19's FFmpeg spreads it over two."""
+
+    def __init__(self, encoding: Encoding, file: BinaryIO) -> None:
+        super().__init__(encoding, file)
+        self._begun = False
+
+    def _mux(self, packets: _Packets) -> None:
+        if packets and not self._begun:
+            self._begun, first = True, packets[0]
+            if first.pts and first.has_sidedata("skip_samples"):
+                skip = first.get_sidedata("skip_samples")
+                skip.update(struct.pack("<I", -first.pts) + bytes(skip)[4:])
+                first.set_sidedata(skip)
+        super()._mux(packets)
+
+
+class _AacWriter(_CodecWriter):
+    def __init__(self, encoding: Encoding, file: BinaryIO) -> None:
+        super().__init__(encoding, file)
+        codec = self._stream.codec_context
+        self._frame_bytes = round(_AAC_HEADROOM * (codec.bit_rate or 0) * codec.frame_size / (8 * encoding.rate))
+        self._owed = 0  # Negative after a larger frame, which the next ones make up for.
+
+    def _mux(self, packets: _Packets) -> None:
+        for packet in packets:
+            self._owed += self._frame_bytes
+            full = av.Packet(padded(bytes(packet), self._owed))
+            full.stream, full.time_base, full.pts, full.dts = self._stream, packet.time_base, packet.pts, packet.dts
+            self._owed -= full.size
+            self._container.mux(full)
+
+
+_WRITERS = {"pcm": _RawWriter, "wav": _WavWriter, "mp3": _Mp3Writer, "aac": _AacWriter}
+
+
+def _release(container: av.container.OutputContainer, codec: av.CodecContext) -> None:
+    """An open container and its stream also refer to each other, which matters when a listener hangs up."""
+    release_graph(codec)
+    with contextlib.suppress(OSError, ValueError, av.FFmpegError):  # Nobody wants the rest.
+        container.close()

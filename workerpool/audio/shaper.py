@@ -2,10 +2,12 @@
 
 import contextlib
 import math
+import weakref
 
 import av
 import av.filter
 
+from workerpool.audio.cycles import release_graph
 from workerpool.units import SAMPLE_BYTES, SAMPLE_RATE
 
 _BLOCK_BYTES = 800 * SAMPLE_BYTES
@@ -26,6 +28,8 @@ class Shaper:
         self._stretches = speed != 1
         self._ratio = rate / SAMPLE_RATE / speed
         self._graph = _graph(rate, speed) if rate != SAMPLE_RATE or speed != 1 else None
+        if self._graph:
+            weakref.finalize(self, release_graph, self._graph).atexit = False
         self._pending = b""
         self._bytes_in = 0
         self.samples_out = 0
