@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import resource
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import psutil
 import pytest
 
 from tests.http.sound import said
-from tests.http.stage import FRAME, Stage
+from tests.http.stage import FRAME, Stage, ask
 from tests.support import READBACK, free_port, heard, until
 from workerpool.cli import main
 from workerpool.messages import Failed, Finished, Segment
@@ -131,26 +132,90 @@ def test_an_interrupted_run_leaves_a_file_that_plays(daemon, tones, number, here
             assert file.getnframes() == 3200 * (len(text) + 1)
 
 
+@pytest.mark.parametrize("older", [False, True])
 @pytest.mark.parametrize(
     ("ending", "flags", "hint"),
     [
-        (lambda id: Finished(id, "length", [Segment(0, 3200, None)]), [], "length limit"),
-        (lambda id: Finished(id, "length", [Segment(0, 3200, None)]), ["--max_seconds", 60], "length limit"),
+        (lambda id: Finished(id, "length", [Segment(0, 3200, None)]), [], "Hi."),
+        (lambda id: Finished(id, "length", [Segment(0, 3200, None)]), ["--max_seconds", 60], "Hi."),
         (lambda id: Failed(id, "The engine's own words."), [], "own words"),
     ],
 )
-def test_speech_that_is_cut_short_fails_and_keeps_what_came(say, ending, flags, hint):
+def test_speech_that_is_cut_short_fails_and_keeps_what_came(say, ending, flags, hint, older):
     def work():
         job = stage.job()
         stage.begin(job)
-        until(Path("out.pcm").exists)
+        until(Path(spoken).exists)
         stage.say(ending(job.id))
 
-    with Stage(api_key="sesame") as stage, ThreadPoolExecutor() as threads:
-        assert "--api_key" in say("Hi.", "-o", "out.pcm", url=stage.url)[1][-1]
+    before = dict.fromkeys(["out.pcm", "out.partial.pcm", "out.srt"] if older else [], b"From an earlier run.")
+    for name, content in before.items():
+        Path(name).write_bytes(content)
+    spoken, words = "out.partial-2.pcm" if older else "out.pcm", ["Hi.", "-o", "out.pcm", "--subtitles", "out.srt"]
+    with Stage(api_key=("sesame",)) as stage, ThreadPoolExecutor() as threads:
+        assert "--api_key" in say(*words, url=stage.url)[1][-1]
         threads.submit(work)
-        status, lines = say("Hi.", "-o", "out.pcm", "--api_key", "sesame", *flags, url=stage.url)
-    assert (status, hint in lines[-1], Path("out.pcm").read_bytes()) == (1, True, FRAME)
+        status, [where, why] = say(*words, "--api_key", "sesame", *flags, url=stage.url)
+    assert (status, spoken in where, hint in why) == (1, True, True)
+    assert {path.name: path.read_bytes() for path in Path().iterdir()} == before | {spoken: FRAME}
+
+
+def test_an_interrupted_run_leaves_the_older_file(daemon):
+    Path("out.wav").write_text("An earlier take.")
+    partial = Path("out.partial.wav")
+    command = [*SAY, LONG, "-o", "out.wav", "--url", daemon.url]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        until(lambda: process.poll() is not None or (partial.exists() and partial.stat().st_size > 64_000))
+        process.terminate()
+        assert partial.name in process.stderr.read()
+    assert (Path("out.wav").read_text(), said(partial.read_bytes())[:8]) == ("An earlier take.", LONG[:8])
+    until(lambda: daemon.health()["active"] == 0)
+
+
+def test_a_whole_run_replaces_older_files_and_keeps_their_modes_and_links(say):
+    for name in "take.wav", "out.srt":
+        Path(name).write_text("From an earlier run.")
+        Path(name).chmod(0o600)
+    Path("out.wav").symlink_to("take.wav")
+    assert say("Hello.", "-o", "out.wav", "--subtitles", "out.srt")[0] == 0
+    assert (said(Path("take.wav").read_bytes()), "Hello." in Path("out.srt").read_text()) == ("Hello.", True)
+    modes = {path.name: path.stat().st_mode & 0o777 for path in Path().iterdir()}
+    assert (modes, Path("out.wav").is_symlink()) == (dict.fromkeys(["out.wav", "take.wav", "out.srt"], 0o600), True)
+
+
+def test_older_subtitles_survive_a_full_disk(daemon):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
+
+    Path("out.srt").write_text("From an earlier run.")
+    command = [sys.executable, "-B", *SAY[1:], "Hello.", "-o", "-", "--subtitles", "out.srt", "--url", daemon.url]
+    done = subprocess.run(command, capture_output=True, preexec_fn=limit_files)
+    assert (done.returncode, b"Cannot write to out.srt" in done.stderr) == (1, True)
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"out.srt": "From an earlier run."}
+
+
+@pytest.mark.parametrize("limit", [{"queue_timeout": 0.2}, {"max_queue": 1}], ids=["queue timeout", "full queue"])
+def test_a_busy_server_is_waited_for(limit):
+    with Stage(batch_per_worker=1, **limit) as stage:
+        others = [ask(stage, text="Hi.", stream=True)]
+        stage.begin(stage.job())
+        others.append(ask(stage, text="Hi.", stream=True))
+        stage.begin(stage.job())  # Now both of the worker's slots are taken.
+        if "max_queue" in limit:
+            others.append(ask(stage, text="Hi.", stream=True))
+            until(lambda: stage.health()["queue_size"] == 1)
+        with subprocess.Popen([*SAY, "Mine.", "-o", "out.pcm", "--url", stage.url], stderr=subprocess.PIPE) as process:
+            try:
+                assert b"busy" in process.stderr.readline()
+                for connection in reversed(others):
+                    connection.close()
+                while "Mine." not in repr(job := stage.job()):
+                    pass
+                stage.begin(job)
+                stage.end(job)
+                assert (process.wait(), Path("out.pcm").read_bytes()) == (0, FRAME)
+            finally:
+                process.kill()
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
@@ -175,6 +240,7 @@ def test_a_full_disk(say, format):
         (["--file", "missing.txt", "-o", "old.wav"], "missing.txt"),
         (["--file", READBACK / "model.safetensors", "-o", "old.wav"], "not a text file"),
         (["--file", "script.srt", "-o", "old.wav", "--subtitles", "./script.srt"], "overwritten"),
+        (["Hi.", "-o", "old.wav", "--voice", "old.wav"], "overwritten"),
     ],
 )
 def test_a_mistake_is_one_line_and_harms_no_file(say, words, hint):

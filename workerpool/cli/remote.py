@@ -8,9 +8,13 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from workerpool.errors import InvalidRequest, SetupError, TTSError
+from workerpool.errors import NO_WORKER_FREE, InvalidRequest, SetupError, TTSError
 from workerpool.loadtest.calling import TIMEOUT, base_address, complaint, key_headers
 from workerpool.settings import doc
+
+
+class Busy(TTSError):
+    """The server did nothing with the request, because it has other work."""
 
 
 class Remote(msgspec.Struct, frozen=True):
@@ -40,8 +44,10 @@ class Remote(msgspec.Struct, frozen=True):
 
 async def _refusal(reply: aiohttp.ClientResponse) -> TTSError:
     message = await complaint(reply) or f"The server answered {reply.status} {reply.reason}. Check --url."
+    if reply.status == 429 or (reply.status == 503 and message.startswith(NO_WORKER_FREE)):
+        return Busy(message)
     if reply.status == 401:
         message = "The key is missing or wrong. Give the server's key as --api_key, or set WORKERPOOL_API_KEY."
     elif reply.status == 404:
         message = f"The server has no {reply.url.path}. Check --url."
-    return InvalidRequest(message) if reply.status < 500 and reply.status != 429 else TTSError(message)
+    return InvalidRequest(message) if reply.status < 500 else TTSError(message)

@@ -15,7 +15,8 @@ from workerpool.audio import Encoding, format_of
 from workerpool.cli.flags import add_flags, given, refuse_flags, settings_from, variable_of
 from workerpool.cli.remote import Remote
 from workerpool.cli.say import subtitles
-from workerpool.cli.say.recording import Recording, writing
+from workerpool.cli.say.output import Output, has_content, writing
+from workerpool.cli.say.recording import Recording
 from workerpool.cli.say.sources import Outcome, speak_here, speak_there
 from workerpool.errors import SetupError, TooLarge, TTSError
 from workerpool.options import MAX_TEXT_BYTES, Options
@@ -49,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     say, remote = settings_from(args, Say), settings_from(args, Remote)
     os.environ.pop(variable_of("api_key"), None)  # Workers inherit the environment.
-    output = _checked_output(say)
+    output = _checked_output(say, given(args, "voice"))
     values = {name: given(args, name) for name in REQUEST_FLAGS}
     asked = Options.checked(values | {"text": _text(args.words, say.file), "normalize": not say.no_normalize})
     encoding = Encoding(say.format or (format_of(output) if output else "wav"), asked.sample_rate, asked.speed)
@@ -60,27 +61,30 @@ def run(args: argparse.Namespace) -> int:
 
     if remote.url:
         refuse_flags(args, Settings, "is for a local engine; drop it, or drop --url", skip=REQUEST_FLAGS)
-        speech = speak_there(remote, options, recording.write)
+        speech = speak_there(remote, options, recording.write, _tell)
     else:
         speech = speak_here(*_local(args, options, piped=output is None), recording.write, recording.tell)
     try:
         with recording:
             outcome = asyncio.run(_until_signalled(speech))
-    except TTSError:
+    except Exception:
         if recording.seconds:
-            _tell(f"{recording.name} is incomplete.")
+            _tell(recording.remains)
         raise
     if isinstance(outcome, signal.Signals):
-        _tell(
-            f"Interrupted; {recording.name} has the first {recording.length}." if recording.seconds else "Interrupted."
-        )
+        _tell(f"Interrupted; {recording.remains}" if recording.seconds else "Interrupted.")
         return 128 + outcome
+    if not recording.seconds:
+        raise TTSError("The model made no audio. Try another --seed.")
+    recording.commit()
     if say.subtitles:
         _write_subtitles(Path(say.subtitles), script, outcome, encoding.speed)
-    return _report(outcome, recording)
+    cut = " It reached its length limit, so the text may be unfinished." if outcome.ending == "limit" else ""
+    _tell(f"Wrote {recording.length} to {recording.name}, with seed {outcome.seed}.{cut}")
+    return 0
 
 
-def _checked_output(say: Say) -> Path | None:
+def _checked_output(say: Say, voice: str | None) -> Path | None:
     """A run can take hours, so find out now whether its results can be kept. None is standard output."""
     if not say.output:
         raise SetupError("Name the audio file with -o, as in `-o speech.wav`; `-o -` is standard output.")
@@ -88,7 +92,7 @@ def _checked_output(say: Say) -> Path | None:
         raise SetupError("Standard output is a terminal; pipe it to a player, or give -o a file.")
     if say.subtitles is not None and Path(say.subtitles).suffix.lower() not in subtitles.EXTENSIONS:
         raise SetupError("--subtitles: end the name in .srt or .vtt")
-    taken = {os.path.realpath(say.file)} if say.file else set()
+    taken = {os.path.realpath(name) for name in (say.file, voice) if name}
     for name in filter(None, (None if say.output == "-" else say.output, say.subtitles)):
         path = Path(os.path.realpath(name))
         if str(path) in taken:
@@ -99,6 +103,8 @@ def _checked_output(say: Say) -> Path | None:
                 raise SetupError(f"Cannot write {name!r}: name a file in a folder that exists.")
             if not os.access(name if Path(name).exists() else path.parent, os.W_OK):
                 raise SetupError(f"Cannot write {name!r}: it is read-only; choose another place.")
+            if has_content(Path(name)) and not os.access(path.parent, os.W_OK):
+                raise SetupError(f"Cannot replace {name!r} safely: its folder is read-only; choose another place.")
         except OSError as error:
             raise SetupError(f"Cannot write {name!r}: {error.strerror}.") from None
     return None if say.output == "-" else Path(say.output)
@@ -162,20 +168,14 @@ def _write_subtitles(path: Path, script: Script, outcome: Outcome, speed: float)
     if any(caption.text is None for caption in outcome.captions):
         _tell(f"The model's marks do not match the turns, so times in {path} are estimated.")
     cues = subtitles.cues(script, outcome.captions, whole=outcome.ending == "stop")
-    with writing(str(path)):
-        path.write_text(subtitles.render(cues, path.suffix.lower(), speed), encoding="utf-8")
-
-
-def _report(outcome: Outcome, recording: Recording) -> int:
-    wrote = f"Wrote {recording.length} to {recording.name}, with seed {outcome.seed}"
-    match outcome.ending:
-        case "stop":
-            _tell(f"{wrote}.")
-        case "limit":
-            _tell(f"{wrote}. It reached the length limit of --max_seconds, so the text may be unfinished.")
-        case "guard":
-            _tell(f"{wrote}. The model ran to its length limit, so the text may be unfinished. Try another --seed.")
-    return 1 if outcome.ending == "guard" else 0
+    output = Output(path)
+    try:
+        with writing(str(path)), output.open() as file:
+            file.write(subtitles.render(cues, path.suffix.lower(), speed).encode())
+    except TTSError:
+        output.discard()
+        raise
+    output.commit()
 
 
 def _tell(message: str) -> None:

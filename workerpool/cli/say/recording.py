@@ -1,11 +1,9 @@
 """The audio file that `say` writes, and its progress bar."""
 
-import contextlib
 import fcntl
 import io
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -13,12 +11,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from workerpool.audio import Encoding, FileEncoder
-from workerpool.errors import TTSError
+from workerpool.cli.say.output import Output, writing
 from workerpool.units import SAMPLE_BYTES, SAMPLE_RATE
 
 
 class Recording:
-    """Opened at the first audio, so that a run that fails early leaves an older file alone.
+    """Opened at the first audio, so that a run that fails early leaves no file behind.
 
     However its `with` block is left, the file is finished and plays. No path means standard output.
     """
@@ -26,7 +24,8 @@ class Recording:
     def __init__(self, path: Path | None, encoding: Encoding, expected_seconds: float) -> None:
         self.name = str(path or "standard output")
         self.seconds = 0.0
-        self._path, self._encoding, self._expected = path, encoding, expected_seconds / encoding.speed
+        self._output = Output(path) if path else None
+        self._encoding, self._expected = encoding, expected_seconds / encoding.speed
         self._open: tuple[BinaryIO, FileEncoder] | None = None
         console = Console(stderr=True)
         self._bar = Progress(
@@ -51,8 +50,22 @@ class Recording:
                 with writing(self.name), file:
                     encoder.close()
         finally:
+            if self._output and not self.seconds:
+                self._output.discard()
             if not self._bar.disable:
                 self._bar.stop()
+
+    def commit(self) -> None:
+        """After the `with` block, if the speech is whole: it takes the place of an older file."""
+        if self._output:
+            self._output.commit()
+
+    @property
+    def remains(self) -> str:
+        """Where the audio is, after a run that did not finish."""
+        if self._output and self._output.partial:
+            return f"{self.name} is unchanged, and {self._output.partial} has the first {self.length}."
+        return f"{self.name} is incomplete: it has the first {self.length}."
 
     def tell(self, stage: str) -> None:
         self._bar.update(self._task, description=stage)
@@ -60,7 +73,7 @@ class Recording:
     def write(self, pcm: bytes) -> None:
         with writing(self.name):
             if not self._open:
-                file = self._path.open("wb") if self._path else _standard_output()
+                file = self._output.open() if self._output else _standard_output()
                 self._open = file, FileEncoder(self._encoding, file)
             file, encoder = self._open
             encoder.write(pcm)
@@ -73,14 +86,6 @@ class Recording:
     def length(self) -> str:
         minutes, seconds = divmod(round(self.seconds), 60)
         return f"{minutes} min {seconds} s" if minutes else f"{self.seconds:.1f} s"
-
-
-@contextlib.contextmanager
-def writing(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise TTSError(f"Cannot write to {name}: {error.strerror}.") from None
 
 
 class _AppendOnly(io.BufferedWriter):

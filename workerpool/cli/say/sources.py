@@ -9,13 +9,14 @@ from typing import Literal
 import aiohttp
 import msgspec
 
-from workerpool.cli.remote import Remote
-from workerpool.errors import EngineError, RanAway, TTSError, Unavailable
+from workerpool.cli.remote import Busy, Remote
+from workerpool.errors import EngineError, TTSError, Unavailable
 from workerpool.options import Options
 from workerpool.pool import Pool
 from workerpool.pool.jobs import Caption, Ending
 
 POLL_SECONDS = 0.05
+RETRY_SECONDS = 1
 
 Write = Callable[[bytes], None]
 
@@ -36,10 +37,9 @@ async def speak_here(pool: Pool, options: Options, write: Write, tell: Callable[
         while not pool.wait_ready(timeout=0):
             tell(pool.health().worker_states[0].loading or "starting")
             await asyncio.sleep(POLL_SECONDS)
-        [request] = pool.submit(await asyncio.to_thread(pool.prepare, options))
-        with contextlib.suppress(RanAway):
-            async for pcm in request:
-                write(pcm)
+        [request] = pool.submit(await asyncio.to_thread(pool.prepare, options), patient=True)
+        async for pcm in request:
+            write(pcm)
         assert request.ending
         return Outcome(request.ending, request.captions, request.seed)
     finally:
@@ -58,30 +58,38 @@ class _Event(msgspec.Struct):
     error: _Problem | None = None
 
 
-async def speak_there(remote: Remote, options: Options, write: Write) -> Outcome:
+async def speak_there(remote: Remote, options: Options, write: Write, tell: Callable[[str], None]) -> Outcome:
     """By server-sent events: the one HTTP reply that both streams and says how it ended."""
     body = msgspec.to_builtins(options) | {"stream_format": "sse"}
     if isinstance(options.voice, dict):  # As a string, a speaker called "id" is not taken for OpenAI's {"id": NAME}.
         body["voice"] = msgspec.json.encode(options.voice).decode()
-    done, aborted = None, False
-    async with remote.call("POST", "/v1/audio/speech", json=body) as reply:
+    told = False
+    while True:
         try:
-            async for event in _events(reply):
-                if event.error:
-                    raise EngineError(event.error.message)
-                if event.type == "speech.audio.done":
-                    done = event
-                elif event.audio:
-                    write(event.audio)
-        except aiohttp.ClientError:
-            if not done:
-                raise
-            aborted = True  # Which is how the run-away guard differs from the caller's own limit.
+            async with remote.call("POST", "/v1/audio/speech", json=body) as reply:
+                done = await _listen(reply, write)
+            ending: Ending = "stop" if done.finish_reason == "stop" else "limit"
+            return Outcome(ending, done.segments, int(reply.headers.get("X-Seed", options.seed)))
+        except Busy:
+            if not told:
+                tell("The server is busy; waiting for it.")
+                told = True
+            await asyncio.sleep(RETRY_SECONDS)
+
+
+async def _listen(reply: aiohttp.ClientResponse, write: Write) -> _Event:
+    """Returns the closing event."""
+    done = None
+    async for event in _events(reply):
+        if event.error:
+            raise EngineError(event.error.message)
+        if event.type == "speech.audio.done":
+            done = event
+        elif event.audio:
+            write(event.audio)
     if not done:
         raise TTSError("The server's reply ended early. See its log, and check --url.")
-    own_limit = options.max_seconds is not None and not aborted
-    ending: Ending = "stop" if done.finish_reason == "stop" else "limit" if own_limit else "guard"
-    return Outcome(ending, done.segments, int(reply.headers.get("X-Seed", options.seed)))
+    return done
 
 
 async def _events(reply: aiohttp.ClientResponse) -> AsyncIterator[_Event]:
