@@ -1,5 +1,6 @@
 """Mixed requests against a real daemon on the readback checkpoint, while a worker is killed again and again.
 
+Among them are hang-ups, bad input, refused and unfinished uploads, damaged voices and compressed bodies.
 Every reply is decoded and compared with what was asked. It exits 1 if one is lost or wrong, or if anything grows.
 Usage, from the checkout: python -m tools.soak [--requests 10000] [--kill_every 30]
 """
@@ -9,6 +10,8 @@ import asyncio
 import base64
 import collections
 import contextlib
+import gzip
+import io
 import itertools
 import json
 import os
@@ -19,6 +22,7 @@ import string
 import sys
 import tempfile
 import time
+import zlib
 from pathlib import Path
 
 import aiohttp
@@ -28,9 +32,11 @@ import soundfile
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.fixtures.readback.reader import read, voice_sample
+from tests.http.stage import multipart
 from tests.support import TONES, Daemon, heard, until
 
-MIX = {"whole": 30, "flac": 5, "takes": 4, "dialogue": 6, "stream": 20, "sse": 5, "socket": 5, "hang_up": 15, "bad": 10}
+MIX = {"whole": 30, "flac": 5, "takes": 4, "dialogue": 6, "stream": 20, "sse": 5, "socket": 5, "compressed": 4}
+MIX |= {"hang_up": 15, "bad": 10, "bad_compressed": 3, "refused_upload": 4, "unfinished_upload": 2, "damaged_voice": 3}
 BAD = [
     {"json": {"text": "Hi", "voice": "nobody"}},
     {"json": {"text": " "}},
@@ -38,6 +44,10 @@ BAD = [
     {"json": {"txt": "Hi"}},
     {"data": b'{"text": ', "headers": {"Content-Type": "application/json"}},
 ]
+MIB = 2**20
+PACK = {"gzip": gzip.compress, "deflate": zlib.compress}
+TOO_LARGE = {encoding: pack(b" " * 32 * MIB) for encoding, pack in PACK.items()}
+DAMAGED = {"junk.wav": b"Not audio." * 100_000, "cut.flac": b"fLaC\0\0\0\x22" + bytes(20), "empty.mp3": b""}
 LOST_AFTER = 120  # Seconds.
 NOTICE_SECONDS = 1  # A request can be handed to a worker that is dead, but not yet known to be.
 # How far the last quarter of the run may lie above the second. The first is for warming up.
@@ -61,6 +71,10 @@ async def expect_audio(reply: aiohttp.ClientResponse) -> None:
 def expect(got: object, wanted: object) -> None:
     if got != wanted:
         raise Wrong(f"{got!r:.200} in place of {wanted!r}")
+
+
+async def expect_refusal(reply: aiohttp.ClientResponse, status: int) -> None:
+    expect((reply.status, list(await reply.json())), (status, ["error"]))
 
 
 def said(pcm: bytes) -> list[tuple[str, str]]:
@@ -140,7 +154,53 @@ class Caller:
 
     async def bad(self) -> None:
         async with self.session.post("/tts", **self.draw.choice(BAD)) as reply:
-            expect((reply.status, list(await reply.json())), (400, ["error"]))
+            await expect_refusal(reply, 400)
+
+    def post_packed(self, body: bytes, encoding: str):
+        headers = {"Content-Type": "text/plain", "Content-Encoding": encoding}
+        return self.session.post("/tts", params={"voice": self.voice}, data=body, headers=headers)
+
+    async def compressed(self) -> None:
+        encoding = self.draw.choice(list(PACK))
+        async with self.post_packed(PACK[encoding](self.text.encode()), encoding) as reply:
+            await expect_audio(reply)
+            expect(heard(await reply.read()), self.wanted)
+
+    async def bad_compressed(self) -> None:
+        """Cut short, or too large once it is inflated."""
+        encoding = self.draw.choice(list(PACK))
+        cut = PACK[encoding](self.text.encode() * 20)[: -self.draw.randint(1, 9)]
+        body, status = self.draw.choice([(cut, 400), (TOO_LARGE[encoding], 413)])
+        async with self.post_packed(body, encoding) as reply:
+            await expect_refusal(reply, status)
+
+    def upload(self) -> tuple[bytes, dict[str, str]]:
+        name = self.draw.choice([b"new", b"../new"])
+        return multipart(name=name, consent=b"Mine.", audio_sample=b"Not audio." * self.draw.randint(1, 200_000))
+
+    async def refused_upload(self) -> None:
+        body, headers = self.upload()
+        async with self.session.post("/v1/audio/voices", data=io.BytesIO(body), headers=headers) as reply:
+            await expect_refusal(reply, 400)
+
+    async def unfinished_upload(self) -> None:
+        body, headers = self.upload()
+
+        async def all_but_the_end():
+            yield body[:-10]
+            await asyncio.Event().wait()
+
+        headers["Content-Length"] = str(len(body))
+        with contextlib.suppress(TimeoutError):
+            async with (
+                asyncio.timeout(self.draw.uniform(0.1, 2)),
+                self.session.post("/v1/audio/voices", data=all_but_the_end(), headers=headers) as reply,
+            ):
+                raise Wrong(f"{reply.status} before the body's end")
+
+    async def damaged_voice(self) -> None:
+        async with self.post(voice=Path(self.draw.choice(list(DAMAGED))).stem) as reply:
+            await expect_refusal(reply, 400)
 
 
 class Soak:
@@ -250,6 +310,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as voices:
         for name, hz in TONES.items():
             soundfile.write(Path(voices, f"{name}.wav"), voice_sample(hz, seconds=1.5), 24000)
+        for name, content in DAMAGED.items():
+            Path(voices, name).write_bytes(content)
         with Daemon("--voices", voices, "--workers", 2, "--batch_per_worker", 32, "--ddpm_steps", 1) as daemon:
             soak, began = Soak(daemon), time.monotonic()
             asyncio.run(soak.run(args.requests, args.callers, args.kill_every, began + 60 * args.minutes))
