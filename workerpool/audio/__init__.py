@@ -6,7 +6,6 @@ from workerpool.audio.library import BUNDLED_FOLDER, VoiceLibrary
 from workerpool.audio.samples import MAX_SAMPLE_BYTES, load_sample
 from workerpool.audio.waiting import Loading, without_waiting
 
-
 __all__ = [
     "BUNDLED_FOLDER",
     "MAX_SAMPLE_BYTES",
