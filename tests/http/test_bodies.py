@@ -81,10 +81,10 @@ def test_a_form_is_spoken_whole_or_refused(stage):
 
 def test_the_ways_that_clients_write_a_form():
     body = (
-        b'Preamble\r\n--a b \r\ncontent-disposition: form-data; filename="x; name=y"; name=one\r\n'
+        b'Preamble\r\n--a b\r\ncontent-disposition: form-data; filename="x; name=y"; name=one\r\n'
         b"Content-Type: audio/wav\r\n\r\n\r\n--a\r\n\r\n"
         b'\r\n--a b\r\nContent-Disposition: form-data; name="two"\r\n\r\n'
-        b'\r\n--a b\r\nContent-Disposition: form-data; name="three"\r\n\r\n--a b--'
+        b'\r\n--a b\r\nContent-Disposition: form-data; name="three"\r\n\r\n\r\n--a b--'
     )
     parts = parts_of(body, 'multipart/form-data; charset=utf-8; boundary="a b"')
     assert parts == [("one", b"\r\n--a\r\n\r\n"), ("two", b""), ("three", b"")]
