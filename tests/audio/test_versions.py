@@ -137,3 +137,38 @@ def test_only_our_own_stale_temporary_files_are_swept(tmp_path, when):
         os.utime(tmp_path / name, (0, 0))
     VoiceLibrary(tmp_path) if when == "opened" else library.add("ann", sample(200), "Yes")
     assert {file.name for file in tmp_path.glob(".*.tmp")} == {fresh, foreign}
+
+
+def test_the_subfolders_belong_to_whoever_the_voice_folder_does(tmp_path):
+    (tmp_path / "ann.wav").write_bytes(sample(200))
+    tmp_path.chmod(0o2770)
+    if os.geteuid() == 0:
+        os.chown(tmp_path, 65534, 65534)
+    kept = tmp_path / VoiceLibrary(tmp_path).add("ann", sample(400), "New")
+    statuses = [folder.stat() for folder in (tmp_path, kept, *kept.parents[:2])]
+    assert len({(status.st_mode, status.st_uid, status.st_gid) for status in statuses}) == 1
+
+
+def test_a_removal_that_cannot_see_the_old_versions_fails(tmp_path, monkeypatch):
+    library, listdir = VoiceLibrary(tmp_path), os.listdir
+    for hz in 200, 400:
+        library.add("ann", sample(hz), "Mine")
+    monkeypatch.setattr(os, "listdir", lambda at: (failing(errno.EACCES) if "replaced" in str(at) else listdir)(at))
+    with pytest.raises(SetupError, match="Permission denied"):
+        library.remove("ann")
+
+
+def test_an_old_version_does_not_change_with_the_file_that_it_linked_to(tmp_path):
+    (voices := tmp_path / "voices").mkdir()
+    (master := tmp_path / "master.wav").write_bytes(sample(200))
+    (voices / "ann.wav").symlink_to(master)
+    kept = VoiceLibrary(voices).add("ann", sample(400), "New")
+    master.write_bytes(b"Edited.")
+    assert (voices / kept / "ann.wav").read_bytes() == sample(200)
+
+
+def test_a_link_to_a_replaced_voice_follows_it(tmp_path):
+    (tmp_path / "ann.flac").write_bytes(sample(200, "FLAC"))
+    (tmp_path / "narrator.flac").symlink_to("ann.flac")
+    (library := VoiceLibrary(tmp_path)).add("ann", sample(400), "New")
+    assert library.get("narrator").digest == library.get("ann").digest

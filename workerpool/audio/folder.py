@@ -63,10 +63,11 @@ class VoiceFolder:
 
     def old_versions(self, name: str) -> list[Path]:
         """The subfolders that hold what was displaced under this name. Each is a voice folder itself."""
-        if name not in _listing(self.path / _REPLACED):
+        # An unreadable subfolder is an error, or a removal would leave old versions behind unseen.
+        if not (self.path / _REPLACED).is_dir() or name not in os.listdir(self.path / _REPLACED):  # noqa: PTH208
             return []
         home = self.path / _REPLACED / name
-        versions = (home / entry for entry in sorted(_listing(home)) if _VERSION.fullmatch(entry))
+        versions = [each for each in sorted(home.iterdir()) if _VERSION.fullmatch(each.name)] if home.is_dir() else []
         return [version for version in versions if VoiceFolder(version, self._kind)._belongings(name)]
 
     def write(self, name: str, data: bytes, consent: str, replace: bool) -> Path | None:
@@ -86,6 +87,7 @@ class VoiceFolder:
                 new_sample.replace(sample)
             for file in self.files(name):
                 if file in old and not _is_same(file, sample):
+                    self._repoint_links(file, sample)
                     file.unlink()
         return version
 
@@ -127,6 +129,14 @@ class VoiceFolder:
             files.append(sample)
         return [statement, *files] if os.path.lexists(statement) else files
 
+    def _repoint_links(self, old: Path, new: Path) -> None:
+        """A link in the folder is another name for a voice, so it follows the replacement."""
+        for link in [file for _, file in self._samples() if file.is_symlink()]:
+            target = self.path / link.readlink()
+            if target.name == old.name and target.parent.samefile(self.path):
+                link.unlink()
+                link.symlink_to(new.name)
+
     def _sample_file(self, name: str) -> Path:
         return self.path / f"{name}.{self._extensions[0]}"
 
@@ -167,17 +177,29 @@ def _keep(files: list[Path], home: Path) -> Path:
     now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
     candidates = itertools.chain([home / now], (home / f"{now}-{number}" for number in itertools.count(2)))
     version = next(folder for folder in candidates if not os.path.lexists(folder))
-    version.mkdir(parents=True)
+    for folder in home.parent, home, version:
+        _make_like_parent(folder)
     try:
         for file in files:
-            try:
-                os.link(os.path.realpath(file), version / file.name)  # A relative link would break down there.
-            except OSError:
-                shutil.copy2(file, version, follow_symlinks=file.exists())
+            with suppress(OSError):
+                if not file.is_symlink() and file.stat().st_nlink == 1:  # Or an edit elsewhere would change it.
+                    os.link(file, version / file.name)
+                    continue
+            shutil.copy2(file, version, follow_symlinks=file.exists())
     except OSError:
         shutil.rmtree(version, ignore_errors=True)
         raise
     return version
+
+
+def _make_like_parent(folder: Path) -> None:
+    """So that after `sudo workerpool voices add`, the server can still change what is in it."""
+    if not folder.is_dir():
+        folder.mkdir()
+        parent = folder.parent.stat()
+        with suppress(OSError):  # Not every file system has modes, and few users may give a folder away.
+            folder.chmod(parent.st_mode & 0o7777)
+            os.chown(folder, parent.st_uid, parent.st_gid)
 
 
 def name_taken(name: str) -> NameTaken:
