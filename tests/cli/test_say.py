@@ -1,6 +1,7 @@
 """`workerpool say` against the real engine: mostly on the shared server, and a few times with workers of its own."""
 
 import contextlib
+import errno
 import os
 import pty
 import resource
@@ -18,6 +19,7 @@ from tests.http.sound import said
 from tests.http.stage import FRAME, Stage, ask
 from tests.support import READBACK, free_port, heard, until
 from workerpool.cli import main
+from workerpool.cli.say.output import Output
 from workerpool.messages import Failed, Finished, Segment
 
 SAY = [sys.executable, "-m", "workerpool", "say"]
@@ -256,3 +258,15 @@ def test_a_mistake_is_one_line_and_harms_no_file(say, words, hint):
 def test_a_wrong_address(say, daemon, url):
     status, [line] = say("Hi.", "-o", "out.wav", url=url.format(free=free_port(), server=daemon.url))
     assert (status, "--url" in line) == (2, True)
+
+
+def test_an_older_file_that_cannot_be_renamed_over_is_written_over(monkeypatch):
+    def busy(*_):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    Path("out.wav").write_text("An earlier take.")
+    with (output := Output(Path("out.wav"))).open() as file:
+        file.write(b"A new one.")
+    monkeypatch.setattr(Path, "replace", busy)
+    output.commit()
+    assert {path.name: path.read_text() for path in Path().glob("out*")} == {"out.wav": "A new one."}

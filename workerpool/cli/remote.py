@@ -43,9 +43,10 @@ class Remote(msgspec.Struct, frozen=True):
 
 
 async def _refusal(reply: aiohttp.ClientResponse) -> TTSError:
-    message = await complaint(reply) or f"The server answered {reply.status} {reply.reason}. Check --url."
-    if reply.status == 429 or (reply.status == 503 and message.startswith(NO_WORKER_FREE)):
-        return Busy(message)
+    ours = await complaint(reply)
+    if ours and (b'"queue_full"' in await reply.read() or ours.startswith(NO_WORKER_FREE)):  # Not a gateway's 429.
+        return Busy(ours)
+    message = ours or f"The server answered {reply.status} {reply.reason}. Check --url."
     if reply.status == 401:
         message = "The key is missing or wrong. Give the server's key as --api_key, or set WORKERPOOL_API_KEY."
     elif reply.status == 404:

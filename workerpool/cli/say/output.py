@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -37,7 +38,11 @@ class Output:
             with writing(f"{self.path} (the new one is {self.partial})"):
                 with self.partial.open("rb") as file:
                     os.fsync(file.fileno())
-                self.partial.replace(self.path.resolve())
+                try:
+                    self.partial.replace(self.path.resolve())
+                except OSError:  # A mounted file, or another user's in a sticky folder, can only be written over.
+                    shutil.copyfile(self.partial, self.path)
+                    self.partial.unlink()
             self.partial = None
 
     def discard(self) -> None:
