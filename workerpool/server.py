@@ -142,7 +142,7 @@ class TTSServer:
     ) -> None:
         for flag in flags.keys() & _RENAMED:
             raise SetupError(f"TTSServer has no argument {flag}; use {_RENAMED[flag]}", param=flag)
-        # A caller may read its streams one after another. One that it has lost hold of is cancelled anyway.
+        # No limit, since a caller may read its streams one after another. A stream that is garbage is cancelled.
         flags.setdefault("reader_timeout", 1e9)
         self._settings = Settings.checked(
             workers=num_workers,

@@ -131,6 +131,29 @@ def test_only_a_request_that_both_workers_had_begun_is_given_up_and_kills_are_no
     assert pool.holder(unseen)
 
 
+def test_a_bystander_is_not_blamed_for_a_stream_that_is_sent_again_and_kills_a_second_worker():
+    pool = Puppets()
+    book = pool.submit("A long and innocent text.")
+    for seconds in 20, 2:
+        pool.begin(book, seconds=seconds)
+        pool.begin(poison := pool.submit("Poison.", stream=True))
+        poison.take()
+        pool.lose(pool.workers[0])
+        pool.wait(1)
+    pool.begin(book)
+    pool.finish(book)
+    assert book.state is State.DONE
+
+
+def test_a_websockets_sentence_may_wait_unread_behind_an_earlier_one():
+    pool = Puppets(reader_timeout=10)
+    sentence = pool.submit(stream=True)
+    sentence.in_session = True
+    pool.begin(sentence, seconds=30)
+    pool.wait(11)
+    assert (sentence.error, sentence.unread_seconds) == (None, 30)
+
+
 def test_a_deadline_holds_however_many_workers_die():
     pool = Puppets(queue_timeout=100, worker_timeout=10)
     request = pool.submit()

@@ -61,16 +61,17 @@ def test_requests_share_it_until_their_files_are_gone(how):
     assert pool.holder(pool.submit(TWO_MINUTES))
 
 
-@pytest.mark.parametrize(("seconds", "error"), [(50, QueueFull), (120, TooLarge)])
-def test_a_reply_that_outgrows_it_fails_alone(seconds, error):
+def test_a_reply_that_is_longer_than_expected_overdraws_and_fails_only_past_the_whole_quota():
     pool = Puppets(spool_quota="10MB")
     other, growing = pool.submit(TWO_MINUTES), pool.submit(max_seconds=3600)
     held = pool.dispatcher.spool.used
-    pool.begin(growing, seconds=20)
-    assert pool.dispatcher.spool.used > held
-    pool.begin(growing, seconds=seconds - 20)
+    pool.begin(growing, seconds=50)
+    assert (growing.error, pool.dispatcher.spool.used > 10**7) == (None, True)
+    with pytest.raises(QueueFull):
+        pool.submit(TWO_MINUTES)
+    pool.begin(growing, seconds=70)
     pool.finish(other)
-    assert (type(growing.error), other.state, pool.dispatcher.spool.used) == (error, State.DONE, held)
+    assert (type(growing.error), other.state, pool.dispatcher.spool.used) == (TooLarge, State.DONE, held)
 
 
 def test_over_http():

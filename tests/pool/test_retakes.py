@@ -6,7 +6,7 @@ import pytest
 from tests.pool.puppets import LONG_FORM, Puppets
 from tests.pool.test_joining import audio_of, both_ways, frames, speak
 from workerpool.errors import CutSpeech
-from workerpool.messages import Cancel, Pause, is_too_short
+from workerpool.messages import Cancel, Finished, Pause, is_too_short
 from workerpool.pool import State
 from workerpool.pool.buffers import SECOND
 
@@ -89,3 +89,13 @@ def test_a_random_models_limit_is_no_failure(stream):
     pool = Puppets(msgspec.structs.replace(LONG_FORM, endless=True))
     speak(pool, pool.job(request := pool.submit("A.", format="pcm", stream=stream)), count=1000)
     assert (audio_of(request), request.ending) == (frames("A", 81), "limit")
+
+
+@pytest.mark.parametrize(("seed", "retryable"), [(-1, True), (7, False)])
+def test_a_cut_stream_is_worth_sending_again_only_with_a_drawn_seed(seed, retryable):
+    pool = Puppets()
+    stream = pool.submit("A.", stream=True, seed=seed)
+    pool.begin(stream)
+    stream.take()
+    pool.say(pool.workers[0], Finished(pool.job(stream).id, "early", []))
+    assert (stream.error.code, stream.error.retryable) == ("cut_speech", retryable)

@@ -79,13 +79,7 @@ class Front:
     def submit(self, prepared: Prepared, call: Call, *, in_session: bool = False, final: bool = True) -> list[Request]:
         """A WebSocket's text is accepted work already, so neither a drain nor a long queue ends it."""
         takes = self.pool.submit(
-            prepared,
-            call.id,
-            call.arrived,
-            call.traceparent,
-            even_if_draining=in_session,
-            patient=in_session,
-            final=final,
+            prepared, call.id, call.arrived, call.traceparent, in_session=in_session, patient=in_session, final=final
         )
         call.accepted = True
         self.bodies.release(call.id)  # From here --max_queue bounds the text.

@@ -20,7 +20,7 @@ def blame(
     """Count a worker's death against the jobs that it had accepted. Returns those that must not run again."""
     accepted = {job: request for request, job in lost if job.accepted}
     repeaters = [job for job in accepted if job.crashes]
-    one_caller = len({id(accepted[job].prepared) for job in repeaters}) == 1  # A request's takes share it.
+    one_caller = len({id(each.prepared) for each in accepted.values()}) == 1  # Takes share their `prepared`.
     given_up = {job: _error(killed=killed and not job.suspect) for job in repeaters if job.suspect or one_caller}
     for request in set(accepted.values()):
         request.crashes += 1

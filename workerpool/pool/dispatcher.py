@@ -116,7 +116,7 @@ class Dispatcher:
         except OSError as error:
             reason = f"The reply could not be spooled to disk: {error.strerror}."
             self.end(request, EngineError(reason, retryable=True), now)
-        except (TooLarge, QueueFull) as refusal:  # It has outgrown the spool.
+        except TooLarge as refusal:  # It has outgrown the spool.
             self.end(request, refusal.with_traceback(None), now)
 
     def extend(self, request: Request, tail: list[Passage], now: float, *, final: bool) -> None:
@@ -173,7 +173,7 @@ class Dispatcher:
             if request.cancel_wanted:
                 self.reader_changed(request, now)
             elif request.paused_since is not None:
-                if now - request.paused_since > unread:
+                if now - request.paused_since > unread and not request.in_session:
                     self.end(request, Cancelled(f"The stream was dropped, as nobody read it for {unread:g} s."), now)
             elif (since := request.waiting_since) and now - since > waited and not self._waits_for_text(request):
                 if not request.patient:

@@ -183,7 +183,9 @@ class Jobs:
         return Fault.TOO_SOON if event.ending == "early" or job.sent_characters is not None else None
 
     def error(self, job: JobRecord, fault: Fault) -> CutSpeech:
-        return fault.error(job.passage, self._passages[job.passage].turns, job.retakes + 1)
+        error = fault.error(job.passage, self._passages[job.passage].turns, job.retakes + 1)
+        error.retryable = self._prepared.options.seed < 0 and not job.retakes  # Sending it again draws a new seed.
+        return error
 
     def error_at_end(self) -> CutSpeech | None:
         """Once it has an ending: a limit that the caller did not set is a failure."""

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from workerpool.errors import EngineError, SetupError, TTSError, loggable
+from workerpool.errors import EngineError, TTSError, loggable
 from workerpool.messages import Stats
 from workerpool.pool.request import Request, State
 from workerpool.pool.worker import Worker
@@ -87,8 +87,8 @@ class Metrics(Collector):
 
 
 def _refusal_codes(kind: type[TTSError]) -> Iterator[str]:
-    """With those that the HTTP front declares, which the pool cannot import."""
-    if kind not in (EngineError, SetupError):
+    """Every code with which a request can be refused. Walking the subclasses also finds the HTTP front's."""
+    if kind is not EngineError:
         yield kind.code
         for subclass in kind.__subclasses__():
             yield from _refusal_codes(subclass)

@@ -122,13 +122,13 @@ class Pool:
         arrived: float | None = None,
         traceparent: str | None = None,
         *,
-        even_if_draining: bool = False,
+        in_session: bool = False,
         patient: bool = False,
         final: bool = True,
     ) -> list[Request]:
         """Queue one request for each take, at once. `arrived` is the time.monotonic() at which the caller asked.
 
-        `even_if_draining` is for the rest of accepted work, such as a WebSocket's next sentence.
+        `in_session` is for a WebSocket's next sentence: a drain takes it, and it may wait unread behind the others.
         A `patient` request waits for as long as the pool makes progress, as does any that has begun.
         A request that is not `final` gets the rest of its text by `Request.append`.
         """
@@ -137,9 +137,9 @@ class Pool:
         request_id, arrived = request_id or new_request_id(), arrived or time.monotonic()
         takes = [Request(prepared, take, request_id, arrived, self, final=final) for take in range(prepared.options.n)]
         for request in takes:
-            request.traceparent, request.patient = traceparent, patient
+            request.traceparent, request.patient, request.in_session = traceparent, patient, in_session
         with self._lock:
-            if self.status == "stopped" or (self.status == "draining" and not even_if_draining):
+            if self.status == "stopped" or (self.status == "draining" and not in_session):
                 raise Unavailable("The server is shutting down. Try again shortly.")
             # While a lost worker is replaced, requests wait for it.
             if not any(worker.info and worker.decodes for worker in self._workers):

@@ -23,16 +23,8 @@ class SpoolQuota:
         return sum(request.spool_share for request in self._holders)
 
     def check(self, takes: list[Request]) -> None:
-        """Raise unless their shares can grow to what they need now."""
-        needed = sum(map(_size, takes))
-        if needed > self._limit:
-            raise TooLarge(
-                f"The reply needs about {needed / 2**20:,.0f} MiB of disk, and {self._flag}. "
-                "Stream it, or ask for fewer takes, fewer pauses or less text.",
-                param="text",
-            )
-        more = needed - sum(take.spool_share for take in takes)
-        if more > 0 and self.used + more > self._limit:
+        """Raise unless new takes fit beside the others."""
+        if (needed := self._checked_size(takes)) and self.used + needed > self._limit:
             raise QueueFull(f"Other replies fill the spool ({self._flag}). Stream this one, or try again later.")
 
     def hold(self, takes: list[Request]) -> None:
@@ -42,10 +34,18 @@ class SpoolQuota:
                 self._holders.add(take)
 
     def grow(self, take: Request) -> None:
-        """Follow a take that has become longer than expected, or raise."""
-        if _size(take) > take.spool_share:
-            self.check([take])
+        """A take that is longer than expected may overdraw: others' replies must not end accepted work."""
+        if self._checked_size([take]) > take.spool_share:
             self.hold([take])
+
+    def _checked_size(self, takes: list[Request]) -> int:
+        if (needed := sum(map(_size, takes))) > self._limit:
+            raise TooLarge(
+                f"The reply needs about {needed / 2**20:,.0f} MiB of disk, and {self._flag}. "
+                "Stream it, or ask for fewer takes, fewer pauses or less text.",
+                param="text",
+            )
+        return needed
 
 
 def _size(take: Request) -> int:

@@ -80,6 +80,7 @@ class Request:
         self.retakes = 0  # Generations that failed and were made again.
         self.spool_share = 0  # Bytes of the spool's quota that it holds.
         self.patient = False  # It waits for as long as the pool makes progress.
+        self.in_session = False  # It may be unread because its WebSocket is still sending an earlier sentence.
         self.processed_by: set[int] = set()  # The workers that have finished one of its jobs.
         self.decoding = False  # A decode worker has admitted one of its jobs. It stays true between jobs.
         self.cancel_wanted = False

@@ -131,7 +131,7 @@ class Supervisor:
     def _loading(self, worker: Worker, loading: Loading, now: float) -> None:
         if loading != worker.loading:
             worker.loading, worker.loading_at = loading, now
-            # Requests wait for it, unless it only loads in order to die again.
+            # Loading counts as progress for waiting requests, unless this worker keeps failing.
             if not self.can_decode and worker.failures < MOST_FAILED_STARTS:
                 self.dispatcher.progress_at = now
 
