@@ -12,7 +12,7 @@ import pytest
 
 from tests.http.stage import ask, problem
 from tests.support import Daemon, heard, until
-from workerpool.cli.serve.logs import BACKLOG_BYTES
+from workerpool.cli.serve import forwarder
 
 
 def test_notify_credentials_and_a_drain_under_load(tones, tmp_path):
@@ -81,28 +81,26 @@ def test_a_log_that_nobody_reads_holds_up_nothing(tmp_path):
     program = ["sh", "-c", 'exec "$@" 2>"$0"', log, sys.executable, "-m", "workerpool"]
     with log.open("r+b", buffering=0), Daemon(program=program) as daemon:
         worker = daemon.health()["worker_states"][0]["pid"]
-        Path(f"/proc/{worker}/fd/2").write_bytes(b"A library in the worker prints.\n" * (BACKLOG_BYTES // 16))
+        Path(f"/proc/{worker}/fd/2").write_bytes(b"A library in the worker prints.\n" * (forwarder.BACKLOG_BYTES // 16))
         assert [text for _, text in heard(daemon.tts("Hi.").body)] == ["Hi."]
         daemon.process.terminate()
         assert daemon.process.wait(60) == 0
 
 
 def test_a_reader_that_comes_back_learns_how_many_lines_it_lost():
-    script = """
-import os
-from workerpool.cli.serve import logs
-logs.BACKLOG_BYTES, logs.EXIT_SECONDS = 1000, 100
-logs.unblock_stderr()
-for number in range(50_000):
-    os.write(2, b"%15d\\n" % number)
-print(flush=True)
-"""
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        process.stdout.readline()
-        lines = process.stderr.read().decode().splitlines()
+    count = forwarder.BACKLOG_BYTES // 32
+    with subprocess.Popen([sys.executable, forwarder.__file__], stdin=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        child.stdin.write(b"".join(b"%63d\n" % number for number in range(count)))
+        lines = child.communicate()[1].decode().splitlines()
     kept = [int(line) for line in lines if "WARNING" not in line]
     lost = sum(int(line.split()[-4]) for line in lines if "WARNING" in line)
-    assert (kept, len(kept) + lost, lost > 0) == (sorted(kept), 50_000, True)
+    assert (kept, len(kept) + lost, lost > 0) == (sorted(kept), count, True)
+
+
+def test_what_a_crash_prints_reaches_the_log(tmp_path):
+    script = "import os; from workerpool.cli.serve.logs import unblock_stderr; unblock_stderr(); os.abort()"
+    crashed = subprocess.run([sys.executable, "-X", "faulthandler", "-c", script], capture_output=True, cwd=tmp_path)
+    assert (crashed.returncode, b"Fatal Python error: Aborted" in crashed.stderr) == (-signal.SIGABRT, True)
 
 
 def test_a_second_signal_stops_at_once():

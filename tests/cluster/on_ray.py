@@ -70,8 +70,8 @@ def gone(process) -> bool:
     return True
 
 
-def refusal(*flags) -> str:
-    with Daemon(*flags, wait=False) as daemon:
+def refusal(*flags, **options) -> str:
+    with Daemon(*flags, wait=False, **options) as daemon:
         assert daemon.process.wait(300) == 2
     assert "Traceback" not in daemon.log
     [line] = [line for line in daemon.log.splitlines() if line.startswith("workerpool: ")]
@@ -99,7 +99,7 @@ def test_parity_with_kv_that_crosses_nodes(cluster, server):
 
 def test_a_files_jobs_run_on_both_nodes_and_join_in_order(server):
     case, before = parity.CASES[0], processed(server, "decode")
-    options = parity.options(case) | {"text": f"{case['script']} [pause 1s] Hi.", "normalize": True, "format": "pcm"}
+    options = parity.options(case) | {"text": f"{case['script']} [pause 1s] Yes.", "normalize": True, "format": "pcm"}
     pcm, first = server.tts(**options).body, 6400 * case["frames"]
     assert processed(server, "decode") == [count + 1 for count in before]
     assert parity.score(case, pcm[:first]) >= PARITY_DB
@@ -166,7 +166,7 @@ def test_workers_die_with_a_killed_front(cluster):
 
 
 def test_auto_takes_a_gpu_and_a_workers_own_reason_comes_back(cluster):
-    line = refusal("--ray", cluster.address, "--memory_per_worker", "0.5", "--model", "/nowhere")
+    line = refusal("--ray", cluster.address, "--memory_per_worker", "0.5", model="/nowhere")
     assert "cuda:0" in line or "/nowhere" in line  # The second, on a machine that does have a GPU.
 
 

@@ -1,6 +1,7 @@
 """The real HAProxy, as `plan` configures it, before two fronts whose workers the tests prompt."""
 
 import contextlib
+import os
 import re
 import shlex
 import shutil
@@ -9,6 +10,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.cluster.loopback import PATH, need
@@ -90,6 +92,24 @@ def test_each_front_has_its_own_metrics_even_while_it_drains(start):
     assert "/metrics/blue and /metrics/green" in error_of(proxy.call("/metrics"), 404)["message"]
     done = b'workerpool_requests_total{outcome="done"} 1.0'
     assert [done in proxy.call(f"/metrics/{name}").body for name in ("blue", "green") * 2] == [False, True] * 2
+
+
+def test_the_units_reload_keeps_the_port_and_the_streams(start):
+    proxy = start()
+    connection = ask(proxy, text="Hi.", stream=True, format="pcm")
+    [(front, job)] = until(proxy.jobs)
+    front.begin(job)
+    reply = connection.getresponse()
+    [old] = psutil.Process(proxy.process.pid).children()
+    file = proxy.folder / "haproxy.cfg"
+    file.write_text(file.read_text().replace("Each front has", "Now each has"))
+    for step in re.findall("(?m)^ExecReload=(.*)", (proxy.folder / "workerpool-proxy.service").read_text()):
+        env = os.environ | {"MAINPID": str(proxy.process.pid)}
+        subprocess.run(shlex.split(step.replace("$$", "$")), env=env, check=True)
+    until(lambda: b"Now each has" in proxy.call("/metrics").body)  # A refused connection would raise.
+    assert old.is_running()
+    front.end(job)
+    assert reply.read() == FRAME
 
 
 def test_a_stream_is_not_held_and_outlasts_the_units_stop_signal(start):

@@ -106,6 +106,7 @@ def render_unit(
     links: Iterable[Path] = (),
     groups: Sequence[str] = (),
     after: Sequence[str] = (),
+    reloads: Sequence[Sequence[str]] = (),
     drain_signal: str = "SIGTERM",
     drain_seconds: float = STOP_SECONDS,
     low_port: bool = False,
@@ -115,11 +116,6 @@ def render_unit(
     The sandbox hides home and temporary folders, but for the paths in `reads`, and those in `links` that exist.
     It is read-only but for `writes`. The unit starts after those in `after`, and stops before them.
     """
-    program, *arguments = command
-    if re.search(r"""["'\\]""", program):
-        raise SetupError(f"systemd cannot run {program!r}; install in a folder without quotes or backslashes")
-    # systemd expands variables in the arguments, but not in the program's path.
-    words = [_word(program), *(_word(argument).replace("$", "$$") for argument in arguments)]
     hidden = [*_hidden(reads), *(f"-{path}" for path in _hidden(links))]
     modprobe = shutil.which("nvidia-modprobe")  # It is setuid, so the sandbox keeps CUDA from calling it.
     lines = [
@@ -133,7 +129,8 @@ def render_unit(
         "[Service]",
         *(["Type=notify", "WatchdogSec=60"] if notify else ["Type=exec"]),
         *([f"ExecStartPre=-+{_word(modprobe)} -c 0 -u"] if modprobe else []),
-        f"ExecStart={' '.join(words)}",
+        f"ExecStart={_command(command)}",
+        *(f"ExecReload={_command(step)}" for step in reloads),
         *([f"LoadCredential=api_key:{_value(str(api_key_file))}"] if api_key_file else []),
         "# The first start downloads and compiles the model.",
         "TimeoutStartSec=2h",
@@ -182,6 +179,14 @@ def linked_from(folder: Path) -> Iterator[Path]:
 
 def _hidden(paths: Iterable[Path]) -> list[str]:
     return sorted({str(path) for path in paths if any(map(path.is_relative_to, HIDDEN_FOLDERS))})
+
+
+def _command(command: Sequence[str]) -> str:
+    program, *arguments = command
+    if re.search(r"""["'\\]""", program):
+        raise SetupError(f"systemd cannot run {program!r}; install in a folder without quotes or backslashes")
+    # systemd expands variables in the arguments, but not in the program's path.
+    return " ".join([_word(program), *(_word(argument).replace("$", "$$") for argument in arguments)])
 
 
 def _value(text: str) -> str:

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         notes.append("The fronts share voices only if their voice folder is one network mount.")
     if topology.proxy:
         files[proxy_file.name] = render_haproxy(topology, topology.proxy)
-        notes.append("Stop the proxy with SIGUSR1, which lets its requests finish.")
+        notes.append("Reload the proxy with SIGUSR2, and stop it with SIGUSR1. Both let its requests finish.")
     if out:
         _write(Path(out), files)
     elif topology.proxy:

@@ -20,7 +20,7 @@ from workerpool.settings import Settings, convert_flags
 PLANNED = {"workers", "prefill_workers", "device", "policy", "ray", "ray_cpus", "ray_roles", "host", "port"}
 GROUPS = ("video",)  # The hosts are not known here, and some have no `render`.
 LONGEST_REQUEST_SECONDS = 12 * 3600
-# With its statistics off, a head still reports that they are off, unless it has no address for that.
+# Ray sends one report even with statistics off; an empty URL stops it.
 RAY_VARIABLES = {"RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 # A front finds its Ray node through sockets in RAY_TMPDIR. Each unit has a /tmp of its own, but they share the cache.
 RAY_IN_UNITS = """
@@ -156,12 +156,13 @@ def _on_ray(service: Service, ray: Ray) -> Service:
 
 def _proxy(topology: Topology, proxy: Proxy, file: Path) -> Service:
     program = (topology.python is None and shutil.which("haproxy")) or "/usr/sbin/haproxy"
-    command = [program, "-db", "-f", str(file)]
+    command = [program, "-W", "-db", "-f", str(file)]  # With -W it can reload without closing the port.
     text = render_unit(
         "workerpool proxy",
         command,
         notify=False,
         reads=[file],
+        reloads=[[program, "-c", "-f", str(file)], ["/bin/sh", "-c", "kill -USR2 $MAINPID"]],
         drain_signal="SIGUSR1",  # SIGTERM would cut every connection.
         drain_seconds=LONGEST_REQUEST_SECONDS,
         low_port=proxy.port < 1024,
