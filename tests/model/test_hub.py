@@ -171,6 +171,12 @@ def test_a_name_that_cannot_be_one_gets_advice(offline, name):
         open_model(name)
 
 
+def test_a_changed_library_does_not_pass_for_a_failed_download(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda _, allow_patterns, local_files_only: "/nowhere")
+    with pytest.raises(TypeError, match="dry_run"):
+        open_model("maker/voice")
+
+
 def test_a_folder_without_a_tokenizer_is_told_what_to_copy_in(offline, tmp_path):
     folder = shutil.copytree(READBACK, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*", "vocab.json"))
     with pytest.raises(NotDownloaded, match=r"has no tokenizer.json.*Qwen.*no route.*copy that file into the folder"):

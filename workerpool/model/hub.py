@@ -13,7 +13,8 @@ from pathlib import Path
 
 import huggingface_hub
 from filelock import FileLock, Timeout
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants
+from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
 from tqdm.auto import tqdm
 
@@ -46,7 +47,7 @@ def fetch_folder(name: str, patterns: list[str], needed: Callable[[Path], list[P
         files = huggingface_hub.snapshot_download(name, allow_patterns=patterns, dry_run=True)
         sizes = {file.filename: file.file_size or 0 for file in files if file.will_download}
         total, done = max(1, sum(sizes.values())), 0
-        for path, size in sizes.items():
+        for path, size in sorted(sizes.items()):
             _fetch_blob(name, path, lambda so_far: on_progress(min(1.0, (done + so_far) / total)))  # noqa: B023
             done += size
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
@@ -66,6 +67,8 @@ def fetch_file(name: str, path: str) -> Path:
 def _failing_as(what: str, advice: str) -> Iterator[None]:
     try:
         yield
+    except (TypeError, AttributeError):  # A bug, or a change in the library, must not pass for a network that is down.
+        raise
     except Exception as error:  # The hub raises its HTTP library's errors too.
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:160]
         raise NotDownloaded(what, cause or type(error).__name__, advice) from error
@@ -106,8 +109,14 @@ def _complete(partial: Path, url: str, size: int, bar: type) -> bool:
     constants.DOWNLOAD_CHUNK_SIZE = CHUNK_BYTES
     headers = build_hf_headers() | {"Accept-Encoding": "identity"}  # A range counts bytes as they are sent.
     with partial.open("ab") as file:
-        if (resumed := file.tell()) < size:
-            file_download.http_get(url, file, resume_size=resumed, headers=headers, expected_size=size, tqdm_class=bar)
+        resumed = file.tell()
+        try:
+            if resumed < size:
+                http_get(url, file, resume_size=resumed, headers=headers, expected_size=size, tqdm_class=bar)
+        except OSError:
+            # If a server ignores the range, early releases of huggingface_hub append the whole file. Then start again.
+            if not resumed or file.tell() <= size:
+                raise
         file.flush()
         os.fsync(file.fileno())
     if resumed and not _is_intact(partial, size):
