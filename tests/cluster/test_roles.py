@@ -105,7 +105,7 @@ def test_more_callers_than_slots_each_hear_their_own(spread):
 
 def shares_beside_a_long_request(daemon):
     """How many of four short requests, one after another, go to the worker with the long one and to the idle one."""
-    with contextlib.closing(ask(daemon, text="It goes on and on. " * 1000, stream=True)):
+    with contextlib.closing(ask(daemon, text="It goes on and on. " * 250, stream=True)):
         busy = until(lambda: [worker["id"] for worker in workers(daemon)[:2] if worker["active"]])[0]
         before = processed(daemon)
         for _ in range(4):
