@@ -1,7 +1,10 @@
 """How replies begin and end, on a worker that takes pieces and says only what the test tells it to."""
 
+import asyncio
 import contextlib
+import time
 
+import aiohttp
 import pytest
 from msgspec.structs import replace
 
@@ -11,7 +14,7 @@ from tests.http.socket_client import CANCEL, COMMIT, DONE, Client, config, conve
 from tests.http.stage import Stage, ask, problem
 from tests.pool.puppets import ONE_SPEAKER
 from tests.support import until
-from workerpool.http.websocket.backlog import MAX_REPLIES
+from workerpool.http.websocket.backlog import MAX_REPLIES, Reply
 from workerpool.messages import Append, Failed, Job
 
 INCREMENTAL = config(incremental=True)
@@ -257,3 +260,90 @@ def test_replies_that_wait_for_a_spare_voice_hold_up_no_other_request(mirror, tm
         assert [kinds(client.until("input.committed")) for client in clients] == [REPLY] * 10
         voices = [job.voices[0].name for job in stage.commands if isinstance(job, Job)]
     assert voices == ["en-Emma_woman", *["en-Carter_man"] * 10]
+
+
+@pytest.mark.parametrize(
+    ("written", "ends"),
+    [
+        *((written, True) for written in (" ", "Hi.", "Hi. ", "Is it?", "A line\n", "It is 1. ", "好。", '"Stop!"')),
+        *((written, False) for written in ("Hi. It", "Hi. It is ", "It is 1.", "It is 1,", "Ask Dr. ", "These:\n")),
+    ],
+)
+def test_whether_a_reply_stops_between_sentences(written, ends):
+    reply = Reply(None)
+    for character in written:
+        reply.add(character)
+    assert reply.between_sentences is ends
+
+
+@in_both_modes
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_a_drain_waits_for_the_rest_of_a_sentence_or_reports_it_cut(options, goes_on, monkeypatch):
+    monkeypatch.setattr("workerpool.http.websocket.session.IDLE_SECONDS", 0.02)
+    ahead = []
+    monkeypatch.setattr("workerpool.http.drain.monotonic", lambda: sum(ahead))
+    with Stage(prompted=False, capabilities=ONE_SPEAKER, drain_timeout=1) as stage, Client(stage) as client:
+        client.send(options, text("Hello. Your balance is 1"))
+        client.until("audio")
+        stage.drain()
+        stage.set_client_timeout(0.02)
+        catch_up(client)
+        time.sleep(0.3)  # Past both idle limits.
+        if goes_on:
+            client.send(text(",250. "))
+        else:
+            ahead.append(2)
+        error = list(client)[-1]
+        assert (error["error"]["code"], client.socket.close_code) == ("unavailable", 1001)
+        cut = stage.drained()
+    said = " ".join(text_of(stage, job)[0] for job in stage.commands if isinstance(job, Job))
+    if goes_on:
+        assert (said, cut) == ("Hello. Your balance is 1,250.", None)
+    else:
+        assert "1" not in said
+        assert "cut 1 of the accepted requests" in cut.message
+        assert "was cut" in error["message"]
+
+
+def test_a_failed_reply_does_not_hold_up_a_drain(stage, monkeypatch):
+    monkeypatch.setattr("workerpool.http.websocket.session.IDLE_SECONDS", 0.02)
+    with Client(stage) as client:
+        client.send(config(), text("[pause 99s] One. Tw"))
+        client.until("audio.done")
+        stage.drain()
+        assert (kinds(client), stage.drained()) == (["error"], None)
+
+
+def test_an_open_reply_that_waits_for_room_is_not_idle():
+    with Stage(capabilities=ONE_SPEAKER, batch_per_worker=1, max_queue=0) as stage, contextlib.ExitStack() as exits:
+        for _ in range(2):
+            exits.callback(ask(stage, text="Other.", stream=True).close)
+        other, _ = stage.job(), stage.job()
+        client = exits.enter_context(Client(stage))
+        client.send(INCREMENTAL, text("One two "))
+        client.until("audio.start")
+        stage.set_client_timeout(0.02)
+        catch_up(client)
+        time.sleep(0.3)  # Past the idle limit.
+        client.send(DONE)
+        assert "JSON" in catch_up(client)[-1]["message"]
+        stage.begin(other)
+        stage.end(other)
+        stage.begin(job := stage.job())
+        finish(stage, job)
+        assert (list(client)[-1]["finish_reason"], text_of(stage, job)[0]) == ("stop", "One two")
+
+
+def test_pings_and_pongs_do_not_add_up_in_the_budget_of_bodies(monkeypatch):
+    monkeypatch.setattr("workerpool.http.budget.FREE_BYTES", 1000)
+    monkeypatch.setattr("workerpool.http.budget.TOTAL_BYTES", 0)
+
+    async def ping(url):
+        async with aiohttp.ClientSession() as http, http.ws_connect(url, autoping=False) as socket:
+            for _ in range(200):
+                await socket.pong()
+                await socket.ping(b"Hello?")
+                assert (await socket.receive(60))[:2] == (aiohttp.WSMsgType.PONG, b"Hello?")
+
+    with Stage() as stage:
+        asyncio.run(ping(f"{stage.url}/v1/audio/speech/stream"))

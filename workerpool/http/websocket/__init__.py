@@ -23,6 +23,7 @@ async def speech_stream(request: web.Request) -> web.WebSocketResponse:
     front = request.app[FRONT]
     socket = web.WebSocketResponse(
         timeout=front.pool.settings.reader_timeout,  # The client's close comes after it has read the last audio.
+        autoping=False,  # The inbox answers them, so that it can take them out of its count.
         compress=False,
         max_msg_size=MAX_BODY_BYTES,
         writer_limit=WRITE_BYTES,

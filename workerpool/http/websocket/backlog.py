@@ -6,6 +6,7 @@ import collections
 from workerpool.errors import TooLarge
 from workerpool.http.websocket.config import Config
 from workerpool.options import MAX_TEXT_BYTES
+from workerpool.text.breaks import sentence_ends
 
 MAX_REPLIES = 1000
 SLICE_CHARS = 256
@@ -17,12 +18,23 @@ class Reply:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.complete = self.committed = False
+        self.needs_room = False  # Its one request waits for room in the queue.
+        self.abandoned = False  # No more of its text will be spoken.
         self.waiting_bytes = 0  # An incremental reply is one request, so all its text counts until it ends.
         self._slices = collections.deque[str]()
         self._arrived = asyncio.Event()
+        self._tail = "\n"  # The end of its text, which starts a line.
+
+    @property
+    def between_sentences(self) -> bool:
+        """Whether a new sentence could start here. `1.` may yet become `1.50`."""
+        if self._tail[-1] == "." and self._tail[-2].isdigit():
+            return False
+        return any(end >= len(self._tail.rstrip()) for end in sentence_ends(self._tail + " A"))
 
     def add(self, text: str) -> None:
         self.waiting_bytes += len(text.encode())
+        self._tail = (self._tail + text)[-SLICE_CHARS:]
         self._slices.extend(text[at : at + SLICE_CHARS] for at in range(0, len(text), SLICE_CHARS))
         self._arrived.set()
 

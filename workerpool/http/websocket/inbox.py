@@ -7,6 +7,8 @@ from aiohttp import WSMsgType, web
 from workerpool.errors import QueueFull
 from workerpool.http.front import Call, Front
 
+CONTROL_HEADER_BYTES = 6  # Of a client's ping or pong, with its mask.
+
 
 class Inbox:
     """A message counts against the budget of bodies while it arrives and is parsed."""
@@ -28,8 +30,15 @@ class Inbox:
 
     async def receive(self, patience: float) -> str | bytes | None:
         """The next message, or None once the client has gone."""
-        self._bodies.release(self._id)
-        self._bodies.hold(self._id, self._bytes)
-        message = await self._socket.receive(patience)
+        while True:
+            self._bodies.release(self._id)
+            self._bodies.hold(self._id, self._bytes)
+            message = await self._socket.receive(patience)
+            if message.type not in (WSMsgType.PING, WSMsgType.PONG):
+                break
+            # Only its own bytes, since it may come between the fragments of a message.
+            self._bytes = max(0, self._bytes - CONTROL_HEADER_BYTES - len(message.data))
+            if message.type == WSMsgType.PING:
+                await self._socket.pong(message.data)
         self._bytes = 0
         return message.data if message.type in (WSMsgType.TEXT, WSMsgType.BINARY) else None

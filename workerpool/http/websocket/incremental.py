@@ -39,7 +39,11 @@ class IncrementalSpeaker:
     async def _send_audio(self, start: Prepared | TTSError, call: Call) -> str:
         if isinstance(start, TTSError):
             raise start
-        request = await self._front.submit_when_room(start, call, final=self._final)
+        self._reply.needs_room = True
+        try:
+            request = await self._front.submit_when_room(start, call, final=self._final)
+        finally:
+            self._reply.needs_room = False
         feeding = asyncio.create_task(self._feed(request))
         try:
             async for chunk in self._front.encoded(request):

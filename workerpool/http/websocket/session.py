@@ -16,7 +16,8 @@ from workerpool.http.websocket.inbox import Inbox
 from workerpool.http.websocket.incremental import IncrementalSpeaker
 from workerpool.http.websocket.outbox import Outbox
 
-IDLE_SECONDS = 2  # In a drain, a reply that waits this long for more text is ended.
+IDLE_SECONDS = 2  # In a drain, a reply that waits this long for its next sentence is ended.
+POLL_SECONDS = 0.05
 
 _TYPES = ("session.config", "input.text", "input.commit", "input.done", "input.cancel")
 _CLOSE_CODES = {
@@ -51,7 +52,7 @@ class Session:
         return WSCloseCode.OK
 
     async def _converse(self) -> None:
-        receiving = asyncio.create_task(self._receive())
+        receiving, stopped = asyncio.create_task(self._receive()), asyncio.create_task(self._until_stopped())
         try:
             while True:
                 if self._backlog.replies:
@@ -60,7 +61,7 @@ class Session:
                     return await self._outbox.session_done()
                 elif self._front.draining.done():  # Only a reply that has begun holds up a drain.
                     raise Unavailable("The server is shutting down. Connect again, and send what was not spoken.")
-                await self._wait(receiving)
+                await self._wait(receiving, stopped)
                 if self._speaking and self._speaking.done():
                     self._speaking.result()
                     self._speaking = None
@@ -72,20 +73,32 @@ class Session:
                     receiving = asyncio.create_task(self._receive())
                 elif self._inbox.refusal.done():
                     raise QueueFull(self._inbox.refusal.result())
+                elif stopped.done() and self._backlog.open_reply:
+                    raise Unavailable("The server stopped, and the reply was cut. Send what was not spoken again.")
         finally:
             self._drop_replies()
             receiving.cancel()
-            await asyncio.gather(receiving, return_exceptions=True)
+            stopped.cancel()
+            await asyncio.gather(receiving, stopped, return_exceptions=True)
 
-    async def _wait(self, receiving: asyncio.Task[Any]) -> None:
-        """Until something happens. In a drain, end a reply that is idle, so that its last words are still spoken."""
+    async def _until_stopped(self) -> None:
+        """Until a drain gives up. A reply that waits for text may have no request to learn that from."""
+        await asyncio.wait([self._front.draining])
+        while self._front.pool.status != "stopped":  # noqa: ASYNC110 - only at shutdown
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _wait(self, receiving: asyncio.Task[Any], stopped: asyncio.Task[None]) -> None:
+        """Until something happens. In a drain, end a reply that is idle, unless that would speak half a sentence."""
         draining, audio_bytes = self._front.draining.done(), self._outbox.audio_bytes
         events: list[asyncio.Future[Any]] = [receiving, self._inbox.refusal]
         events += filter(None, [self._speaking, None if draining else self._front.draining])
+        if self._backlog.open_reply:
+            events.append(stopped)
         done, _ = await asyncio.wait(
             events, timeout=IDLE_SECONDS if draining else None, return_when=asyncio.FIRST_COMPLETED
         )
-        if not (done or self._is_busy(audio_bytes)) and (reply := self._backlog.open_reply):
+        idle = not (done or self._is_busy(audio_bytes))
+        if idle and (reply := self._backlog.open_reply) and (reply.between_sentences or reply.abandoned):
             reply.end(committed=False)
             self._closing = True
 
@@ -93,6 +106,7 @@ class Session:
         before = self._outbox.sentences
         speaker = IncrementalSpeaker if reply.config.incremental else SentenceSpeaker
         await speaker(self._front, self._outbox, reply).speak()
+        reply.abandoned = True
         while await reply.take(slices=64):  # A reply that failed or met `max_seconds` still ends at its commit.
             pass
         if reply.committed:
@@ -110,7 +124,8 @@ class Session:
             try:
                 return await self._inbox.receive(patience)
             except TimeoutError:
-                if not self._is_busy(audio_bytes):
+                # A drain has its own limit, and counts what that cuts.
+                if not (self._is_busy(audio_bytes) or self._front.draining.done()):
                     raise InvalidRequest(f"No message came for {patience:g} s. Send pings, or connect again.") from None
 
     def _is_busy(self, audio_bytes_before: int) -> bool:
@@ -120,7 +135,7 @@ class Session:
         if not self._backlog.replies:
             return False
         reply = self._backlog.replies[0]
-        return reply.complete or (self._outbox.playing and not reply.config.incremental)
+        return reply.complete or reply.needs_room or (self._outbox.playing and not reply.config.incremental)
 
     async def _obey(self, data: str | bytes) -> None:
         """A bad message is reported and skipped, unless what follows would be said wrongly without it."""
