@@ -123,6 +123,17 @@ def test_a_prefill_that_runs_out_of_memory_goes_on_in_smaller_pieces(rig, monkey
     assert max(sizes) > 3
 
 
+def test_late_in_a_long_prompt_a_pass_still_takes_a_sentence_of_tokens(rig, monkeypatch):
+    monkeypatch.setattr("workerpool.engine.scheduling.scheduler.MOST_TOKENS", 32)
+    sequence = rig.engine.sequences[job := rig.add("Some words go here. " * 100, voice="a", max_frames=1)]
+    while sequence.prefill_left > 100:
+        rig.step()
+    before = sequence.prefill_left
+    rig.step()
+    assert before - sequence.prefill_left == 32
+    rig.engine.cancel(job)
+
+
 def test_a_cancelled_request_frees_its_slot_and_blocks_at_any_stage(rig):
     for steps in range(7):
         job = rig.add("Never mind.", voice="abcd"[steps % 4])

@@ -22,6 +22,7 @@ from workerpool.units import FRAME_SAMPLES
 # A turn normally takes one speech_start and one speech_end, but the model may pause within it.
 CONTROLS_PER_TURN, SPARE_CONTROLS = 16, 64
 SPEAKERS = 4
+FEWEST_TOKENS = 32  # In a pass of prefill, which reads the whole branch however few tokens it takes.
 NOT_FINITE = -1  # In place of a control token.
 
 
@@ -112,7 +113,7 @@ class LongFormFamily(Family[LongFormSequence]):
         for sequence in sequences:
             done = sequence.lengths[POSITIVE] - sequence.prefix_lengths[POSITIVE]  # Below 0 until it has its prefix.
             cost = self.model.config.language.token_cost(sequence.lengths[POSITIVE])
-            if done >= 0 and (count := max(int((tokens - work) / cost), not ids)) > 0:
+            if done >= 0 and (count := max(int((tokens - work) / cost), 0 if ids else min(tokens, FEWEST_TOKENS))) > 0:
                 piece = sequence.tokens[done : done + count]
                 ids, work, spans[sequence] = ids + piece, work + cost * len(piece), sequence.span(POSITIVE, len(piece))
         if spans:
