@@ -40,6 +40,7 @@ EXCUSED = {
     ("cluster.md", "ray start"): "starts Ray on several machines",
     ("cluster.md", "sudo useradd"): "needs root",
     ("deployment.md", "systemctl"): "needs root and systemd",
+    ("load-testing.md", "--listeners"): "is a benchmark at full size",
     ("monitoring.md", "OTEL_EXPORTER"): "installs packages, and serves until it is stopped",
     ("performance.md", "--peer_frames"): "is a benchmark",
     ("performance.md", "--model realtime"): "is a benchmark",
