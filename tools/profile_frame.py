@@ -24,13 +24,11 @@ import torch
 from tests.engine.rig import Rig
 from workerpool.engine.families.family import Family
 from workerpool.engine.families.longform import Pieces
-from workerpool.engine.runtime.compilation import Region
 from workerpool.engine.runtime.trial import made_up
 from workerpool.engine.sequence import Sequence
-from workerpool.model import kernels, panels
-from workerpool.model.codec import KernelBlock
-from workerpool.model.formats import Linear, PanelFormat
-from workerpool.model.layers import FeedForward
+from workerpool.model import kernels
+from workerpool.model.formats import KernelFormat, Linear
+from workerpool.model.kernels.matrix import Panels
 
 PROMPT, LONG_PROMPT = 170, 8000  # Positions of the standard request's prompt, and of a long script's.
 PARTS = "language", "lower", "upper", "head", "decoder", "semantic"
@@ -48,15 +46,15 @@ def seconds(call: Callable[[], object]) -> float:
     return clock() - began
 
 
-def limits(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+def limits(device: torch.device, dtype: torch.dtype, quantize: str) -> tuple[float, float]:
     """The best bytes a second of a plain read, and the best FLOP a second of a large product, torch's or ours."""
     memory = torch.ones(2**28, device=device)
     x, weight = (torch.randn(rows, 1536, device=device).to(dtype) for rows in (768, 4096))
     products = [lambda: x @ weight.T]
-    if device.type == "cpu" and kernels.available():
-        for stored in torch.bfloat16, torch.int16:
-            product = Linear(PanelFormat(stored), panels.pack(weight.to(stored)), None, torch.zeros(4096))
-            products.append(functools.partial(product, x.float()))
+    if ours := device.type == "cpu" and kernels.best():
+        for panels in [Panels.BFLOAT16_FOR_AMX, Panels.INT16] + [Panels.ROTATED_INT8] * (quantize == "w8a8"):
+            format = KernelFormat(ours, panels)
+            products.append(functools.partial(format.linear(format.pack(weight), torch.zeros(4096), 1536), x.float()))
     quickest = min(seconds(product) for product in products for _ in range(8))
     return memory.nbytes / min(seconds(memory.sum) for _ in range(8)), 2 * len(x) * weight.numel() / quickest
 
@@ -87,19 +85,17 @@ def work(family: Family, frames: int) -> tuple[float, float]:
     counts: Counter[str] = Counter()
 
     def count(module: torch.nn.Module, inputs: tuple[torch.Tensor], _: object) -> None:
-        module = module.ffn if isinstance(module, KernelBlock) else module
-        fused = isinstance(module, FeedForward) and isinstance(module.up.format, PanelFormat)
-        for linear in module.children() if fused else [module]:
-            if isinstance(linear, Linear):
-                used = linear.outputs / linear.affine.shape[1]  # Not padding.
-                counts["flop"] += 2 * inputs[0].shape[:-1].numel() * linear.packed.numel() * used
-                counts["bytes"] += linear.packed.nbytes
+        if isinstance(module, Linear):
+            counts["flop"] += 2 * inputs[0].numel() * module.outputs
+            counts["bytes"] += module.packed.nbytes
 
     with contextlib.ExitStack() as stack:
         if hasattr(family, "pieces"):  # CUDA graphs would skip the hook.
             plain = Pieces(family.language, family.model.head.step, family.codec)
             stack.enter_context(mock.patch.object(family, "pieces", plain))
-        stack.enter_context(mock.patch.object(Region, "__call__", lambda region, *tensors: region.eager(*tensors)))
+        for module in family.model.modules():  # So would a compiled `forward`.
+            stack.enter_context(mock.patch.dict(vars(module)))
+            vars(module).pop("forward", None)
         stack.enter_context(torch.nn.modules.module.register_module_forward_hook(count))
         run(family, stack.enter_context(prefilled(family, [PROMPT])), frames, 1)
     return counts["bytes"] / frames, counts["flop"] / frames
@@ -125,12 +121,12 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32])
     parser.add_argument("--quantize", default="none")
     parser.add_argument("--no_compile", action="store_true")
-    parser.add_argument("--operators", action="store_true", help="also print torch's profile of each size")
+    parser.add_argument("--operators", action="store_true", help="also print torch's profile of each size, for a GPU")
     args = parser.parse_args()
     settings = {"batch_per_worker": max(8, *args.rows), "quantize": args.quantize, "no_compile": args.no_compile}
     family = Rig(args.model, Path(), device=args.device, **settings).family
     frames = family.most_pending(1)  # The Realtime model's work repeats after so many.
-    bandwidth, speed = limits(family.cache.kv.device, family.cache.kv.dtype)
+    bandwidth, speed = limits(family.cache.kv.device, family.cache.kv.dtype, args.quantize)
     size, flop = work(family, frames)
     print(f"A frame reads {size / 1e9:.2f} GB of weights, and takes {flop / 1e9:.1f} GFLOP a request.")
     print(f"This machine reads {bandwidth / 1e9:.0f} GB/s and multiplies at {speed / 1e9:.0f} GFLOP/s.")

@@ -23,7 +23,7 @@ use_disk_cache()  # Before any test imports Inductor, so that all share what the
 def bfloat16_products():
     """Load as for a GPU: torch's own product, with bfloat16 inputs and KV, even where a CPU must emulate them."""
     format = TorchFormat(torch.bfloat16, torch.bfloat16)
-    placement = Placement(torch.device("cpu"), torch.bfloat16, format, format)
+    placement = Placement(torch.device("cpu"), torch.bfloat16, format)
     with mock.patch("workerpool.engine.runtime.load.choose_placement", lambda *_: placement):
         yield
 
@@ -40,7 +40,7 @@ def kv_blocks(count):
 
 class Rig:
     def __init__(self, model, voices, role="direct", sharers=1, device="cpu", **settings):
-        self.settings = Settings.checked(**{"model": model, "no_compile": True, "batch_per_worker": 8} | settings)
+        self.settings = Settings.checked(**{"model": model, "batch_per_worker": 8} | settings)
         self.engine = load_vibevoice(Start(self.settings, role, device, sharers), lambda *_: None)
         self.family, self.model = self.engine.family, self.engine.ready.model
         self.library = VoiceLibrary(voices)

@@ -204,7 +204,7 @@ def test_attention_is_right_and_reads_only_its_own_positions(build, lengths, kv_
     kv, spans = paged(branches)
     with kernel(build, threads=2):
         got = decode_attention(queries, kv, spans)
-    by_sdpa = attention.for_prefill(spans, kv[None]).attend(queries, kv)
+    by_sdpa = attention.for_spans(spans, kv[None]).attend(queries, kv)
     for row, branch in enumerate(branches):
         keys, values = branch.double().repeat_interleave(group, 2)
         weights = (torch.einsum("hd,phd->hp", queries[row].double(), keys) / size**0.5).softmax(1)

@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from workerpool.model import kernels
-
 # (queries [rows, heads, size], one layer's KV) -> [rows, heads, size]
 Attend = Callable[[Tensor, Tensor], Tensor]
 
@@ -31,43 +29,31 @@ class Layout(NamedTuple):
     """Where the rows of one pass belong in the KV, and how they attend."""
 
     positions: Tensor  # [rows], in their branches
+    tables: Tensor  # [rows, width]
     indices: Tensor  # [rows]: block * block size + offset
     attend: Attend
 
 
-def for_prefill(spans: Sequence[Span], kv: Tensor) -> Layout:
-    size = kv.shape[3]
-    rows = [(at, span.table[at // size] * size + at % size) for span in spans for at in _positions(span)]
-    positions, indices = torch.tensor(rows, device=kv.device).T
-    return Layout(positions, indices, _by_span(spans, kv))
+def for_spans(spans: Sequence[Span], kv: Tensor) -> Layout:
+    positions, tables = upload(spans, kv)
+    return Layout(positions, tables, _indices(positions, tables, kv), _by_span(lambda: spans, kv))
 
 
 def upload(spans: Sequence[Span], kv: Tensor, width: int = 0) -> tuple[Tensor, Tensor]:
     """Each row's position [rows] and block table [rows, at least `width`], as the two functions below take them."""
-    size = kv.shape[3]
-    rows = [(at, span.table[: at // size + 1]) for span in spans for at in _positions(span)]
-    tables = np.zeros((len(rows), max(width, *(len(table) for _, table in rows))), np.int32)
-    for padded, (at, table) in zip(tables, rows, strict=True):
-        assert at < len(table) * size, "a branch has outgrown its blocks"
-        padded[: len(table)] = table
-    return torch.tensor([at for at, _ in rows], device=kv.device), torch.from_numpy(tables).to(kv.device)
+    counts = [_blocks(span, kv) for span in spans]
+    tables = np.zeros((len(spans), max(width, *counts)), np.int32)
+    for padded, span, count in zip(tables, spans, counts, strict=True):
+        assert count <= len(span.table), "a branch has outgrown its blocks"
+        padded[:count] = span.table[:count]
+    positions = torch.tensor([span.past + row for span in spans for row in range(span.rows)], device=kv.device)
+    return positions, torch.from_numpy(tables.repeat([span.rows for span in spans], 0)).to(kv.device)
 
 
-def for_decode(positions: Tensor, tables: Tensor, kv: Tensor) -> Layout:
-    """Our kernel where it takes this KV, since SDPA costs a call for each row."""
-    if kv.device.type != "cpu" or kv.dtype != torch.float32 or not kernels.available():
-        spans = list(map(Span, tables.tolist(), positions.tolist()))
-        return Layout(positions, _indices(positions, tables, kv), _by_span(spans, kv))
-
-    def attend(queries: Tensor, kv: Tensor) -> Tensor:
-        assert kv.is_contiguous() and queries.dtype == kv.dtype and len(queries) == len(tables)
-        queries = queries.contiguous()
-        output = torch.empty_like(queries)
-        addresses = (tensor.data_ptr() for tensor in (queries, kv, positions, tables, output))
-        kernels.library().attend(*addresses, *queries.shape, *kv.shape[1:4], tables.shape[1], torch.get_num_threads())
-        return output
-
-    return Layout(positions, _indices(positions, tables, kv), attend)
+def for_rows(positions: Tensor, tables: Tensor, kv: Tensor) -> Layout:
+    """Each row is a span of its own."""
+    attend = _by_span(lambda: list(map(Span, tables.tolist(), positions.tolist())), kv)
+    return Layout(positions, tables, _indices(positions, tables, kv), attend)
 
 
 def for_cuda_graph(positions: Tensor, tables: Tensor, kv: Tensor) -> Layout:
@@ -84,11 +70,11 @@ def for_cuda_graph(positions: Tensor, tables: Tensor, kv: Tensor) -> Layout:
         assert isinstance(output, Tensor)
         return output
 
-    return Layout(positions, _indices(positions, tables, kv), attend)
+    return Layout(positions, tables, _indices(positions, tables, kv), attend)
 
 
-def _positions(span: Span) -> range:
-    return range(span.past, span.past + span.rows)
+def _blocks(span: Span, kv: Tensor) -> int:
+    return -(-(span.past + span.rows) // kv.shape[3])
 
 
 def _indices(positions: Tensor, tables: Tensor, kv: Tensor) -> Tensor:
@@ -96,12 +82,17 @@ def _indices(positions: Tensor, tables: Tensor, kv: Tensor) -> Tensor:
     return tables.gather(1, positions[:, None] // size)[:, 0].long() * size + positions % size
 
 
-def _by_span(spans: Sequence[Span], kv: Tensor) -> Attend:
+def _by_span(list_spans: Callable[[], Sequence[Span]], kv: Tensor) -> Attend:
     """One call of SDPA for each span, on a copy of its blocks."""
-    size, causal_mask = kv.shape[3], functools.cache(_causal_mask)  # Every layer takes the same masks.
-    tables = [torch.tensor(span.table[: -(-(span.past + span.rows) // size)], device=kv.device) for span in spans]
+    causal_mask = functools.cache(_causal_mask)  # Every layer takes the same masks.
+
+    @functools.cache  # Not before it is called, since our CPU kernel reads the layout's own tables.
+    def prepare() -> tuple[Sequence[Span], list[Tensor]]:
+        spans = list_spans()
+        return spans, [torch.tensor(span.table[: _blocks(span, kv)], device=kv.device) for span in spans]
 
     def attend(queries: Tensor, kv: Tensor) -> Tensor:
+        spans, tables = prepare()
         group = queries.shape[1] // kv.shape[3]
         # The heads that share a key become further rows, so that it is read once: [1, kv_heads, rows * group, size].
         folded = queries.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)[None]

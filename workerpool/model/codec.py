@@ -1,13 +1,14 @@
 """The streaming codec, channels last: [rows, time, channels]. Each layer takes its history and returns the next."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from workerpool.model import panels
 from workerpool.model.config import CodecConfig
+from workerpool.model.formats import Linear
 from workerpool.model.layers import FeedForward, Norm
 from workerpool.model.weights import Weights
 
@@ -18,7 +19,7 @@ EXPANSION = 4
 class Convolution(nn.Module):
     """A causal convolution as one product over unfolded windows; each window may give several output steps."""
 
-    def __init__(self, product: nn.Module, inputs: int, outputs: int, kernel: int, stride: int) -> None:
+    def __init__(self, product: Linear, inputs: int, outputs: int, kernel: int, stride: int) -> None:
         super().__init__()
         self.product, self.outputs, self.kernel, self.stride = product, outputs, kernel, stride
         self.history_shape = (kernel - stride, inputs)
@@ -33,16 +34,17 @@ class Convolution(nn.Module):
 
 def _downward(weights: Weights, name: str, inputs: int, outputs: int, stride: int = 1) -> Convolution:
     kernel = KERNEL if stride == 1 else 2 * stride
-    weight = weights.take(f"{name}.weight", outputs, inputs, kernel).transpose(1, 2).flatten(1)
-    product = weights.product(name, weight, weights.floats(f"{name}.bias", outputs))
+    weight = weights.take(f"{name}.weight", outputs, inputs, kernel)
+    bias = weights.floats(f"{name}.bias", outputs)
+    product = weights.product(name, [weight], lambda: weight.transpose(1, 2).flatten(1), bias)
     return Convolution(product, inputs, outputs, kernel, stride)
 
 
 def _upward(weights: Weights, name: str, inputs: int, outputs: int, stride: int) -> Convolution:
     """A transposed convolution: `stride` output steps from this input step and the one before."""
     taps = weights.take(f"{name}.weight", inputs, outputs, 2 * stride).unflatten(2, (2, stride))
-    weight = taps.flip(2).permute(3, 1, 2, 0).reshape(stride * outputs, 2 * inputs)
-    product = weights.product(name, weight, weights.floats(f"{name}.bias", outputs).repeat(stride))
+    bias = weights.floats(f"{name}.bias", outputs).repeat(stride)
+    product = weights.product(name, [taps], lambda: taps.flip(2).permute(3, 1, 2, 0).reshape(len(bias), -1), bias)
     return Convolution(product, inputs, outputs, kernel=2, stride=1)
 
 
@@ -71,37 +73,21 @@ class Block(nn.Module):
         return torch.addcmul(x, self.ffn(self.ffn_norm(x)), self.ffn_gamma), window[:, time:].clone()
 
 
-class KernelBlock(nn.Module):
-    """A `Block` in one call of our CPU kernel."""
-
-    def __init__(self, block: Block) -> None:
-        super().__init__()
-        self.history_shape, self.eps, self.ffn = block.history_shape, block.norm.eps, block.ffn
-        self.vectors = torch.stack([block.norm.gain, block.bias, block.ffn_norm.gain, block.ffn_gamma, *block.taps])
-
-    def forward(self, x: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
-        up, down = self.ffn.up, self.ffn.down
-        return panels.codec_block(
-            x, history, self.vectors, self.eps, (up.packed, up.affine), (down.packed, down.affine)
-        )
-
-
 class Codec(nn.Module):
     def __init__(self, layers: Sequence[Convolution | Block]) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(
-            KernelBlock(layer) if isinstance(layer, Block) and layer.ffn.up.format.has_codec_kernel else layer
-            for layer in layers
-        )
-        self.blocks: list[nn.Module] = [layer for layer in self.layers if isinstance(layer, Block)]  # To compile.
-        self.history_shapes = [layer.history_shape for layer in layers]
+        self.layers = nn.ModuleList(layers)
+        self.blocks = [layer for layer in layers if isinstance(layer, Block)]
+        self._shapes = [layer.history_shape for layer in layers]
+        self.state_size = sum(map(math.prod, self._shapes))
 
-    def forward(self, x: Tensor, histories: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        following = []
-        for layer, history in zip(self.layers, histories, strict=True):
-            x, history = layer(x, history)
-            following.append(history.contiguous())
-        return x, following
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """`state` is [rows, state_size]: each layer's history in turn, all zeros at the start."""
+        histories, following = state.split(list(map(math.prod, self._shapes)), 1), []
+        for layer, history, shape in zip(self.layers, histories, self._shapes, strict=True):
+            x, history = layer(x, history.unflatten(1, shape).clone(memory_format=torch.contiguous_format))
+            following.append(history.flatten(1))
+        return x, torch.cat(following, 1)
 
 
 def encoder(weights: Weights, name: str, config: CodecConfig) -> Codec:

@@ -65,9 +65,7 @@ class DiffusionHead(nn.Module):
         step: Callable[..., tuple[Tensor, ...]],
     ) -> Tensor:
         """noise [rows, latent], hidden [rows, 2, hidden], cfg_scale and steps [rows]. `step` runs `self.step`."""
-        condition = self.condition(hidden)
-        timesteps = self.timesteps[steps].T[:most_steps]  # [steps, rows]
-        coefficients = self.coefficients[steps].transpose(0, 1).contiguous()  # [steps, rows, 5]
+        condition, (timesteps, coefficients) = self.condition(hidden), self.schedule(steps, most_steps)
         x, clean = noise, torch.zeros_like(noise)
         for first in range(0, most_steps, STEPS_PER_PRODUCT):
             times = self.time_embeddings[timesteps[first : first + STEPS_PER_PRODUCT]]
@@ -76,6 +74,11 @@ class DiffusionHead(nn.Module):
             for index, modulation in enumerate(modulations, first):
                 x, clean = step(x, clean, modulation, coefficients[index], cfg_scale)
         return x
+
+    def schedule(self, steps: Tensor, most_steps: int) -> tuple[Tensor, Tensor]:
+        """Each row's timesteps [most_steps, rows] and the solver's coefficients [most_steps, rows, 5]."""
+        timesteps, coefficients = (table[steps, :most_steps] for table in (self.timesteps, self.coefficients))
+        return timesteps.T.contiguous(), coefficients.transpose(0, 1).contiguous()
 
 
 def _embed_timesteps(weights: Weights, config: Config) -> Tensor:

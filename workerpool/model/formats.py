@@ -1,165 +1,135 @@
-"""Weight formats. Each packs a matrix, multiplies by it and runs a feed-forward pair, with float32 in and out."""
+"""Weight formats. Each packs a matrix and multiplies by it, with float32 in and out."""
 
 import abc
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from workerpool.model import panels
+from workerpool.model.kernels import Kernels, calls, matrix
+from workerpool.model.kernels.matrix import Panels
+
+ROWS_AT_A_TIME = 128  # Of weights to round: few enough that their float32 form stays in the processor's cache.
+NARROW_INPUTS = 64  # Rounding so few inputs to 8 bits takes longer than it saves.
 
 
-class Linear(nn.Module):
-    """x @ weight.T * scale + bias, with the weight in any format."""
-
-    def __init__(self, format: "Format", packed: Tensor, scale: Tensor | None, bias: Tensor) -> None:
-        super().__init__()
-        self.format, self.packed, self.outputs = format, packed, len(bias)
-        affine = torch.stack([torch.ones_like(bias) if scale is None else scale, bias])
-        self.affine = functional.pad(affine, (0, format.padded(self.outputs) - self.outputs))  # [2, padded outputs]
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.format.multiply(x, self)
-
-
-@dataclass(frozen=True)
 class Format(abc.ABC):
-    stored: torch.dtype
-    has_codec_kernel: ClassVar[bool] = False  # Whether `panels.codec_block` takes its weights.
-
     @property
-    def name(self) -> str:
-        """Differs whenever packed weights would."""
-        return str(self.stored).removeprefix("torch.")
+    @abc.abstractmethod
+    def name(self) -> str: ...
 
     @property
     @abc.abstractmethod
-    def is_exact(self) -> bool:
-        """Whether its inputs keep all of float32."""
+    def tolerance(self) -> float:
+        """How far apart two right ways to run a part may be, relative to its result. Each rounds its inputs anew."""
 
     def suited_to(self, dtype: torch.dtype, inputs: int) -> "Format":
         """The format in which to store one matrix, given the type that it was saved in and its width."""
         return self
 
-    def scale(self, weight: Tensor) -> Tensor | None:
-        """For integer weights, each output's step size."""
-        return weight.abs().amax(1).float().clamp(min=1e-30) / 127 if self.stored == torch.int8 else None
-
-    def padded(self, outputs: int) -> int:
-        return outputs
-
-    def packed_shape(self, outputs: int, inputs: int) -> tuple[int, ...]:
-        return outputs, inputs
-
-    def pack(self, weight: Tensor, scale: Tensor | None) -> Tensor:
-        """From [outputs, inputs], on the CPU."""
-        if scale is None:
-            return weight.to(self.stored).contiguous()
-        integers = torch.empty(weight.shape, dtype=self.stored)
-        pieces = (each.split(panels.ROWS_AT_A_TIME) for each in (integers, weight, scale))
-        for part, rows, steps in zip(*pieces, strict=True):
-            part.copy_((rows / steps[:, None]).round_())
-        return integers
+    @abc.abstractmethod
+    def packed_bytes(self, outputs: int, inputs: int) -> int: ...
 
     @abc.abstractmethod
-    def multiply(self, x: Tensor, layer: Linear) -> Tensor: ...
+    def pack(self, weight: Tensor) -> Tensor:
+        """[outputs, inputs] -> bytes, on the CPU."""
 
-    def feed_forward(self, x: Tensor, up: Linear, down: Linear, gated: bool) -> Tensor:
-        """Two products around a GELU, or around a SwiGLU if it is `gated`."""
-        if gated:
-            gate, value = up(x).chunk(2, -1)
-            y: Tensor = down(functional.silu(gate) * value)
-        else:
-            y = down(functional.gelu(up(x)))
-        return y
+    @abc.abstractmethod
+    def linear(self, packed: Tensor, bias: Tensor, inputs: int) -> "Linear": ...
+
+
+class Linear(nn.Module):
+    """x @ weight.T + bias, with the weight in any format."""
+
+    def __init__(self, format: Format, packed: Tensor, outputs: int, inputs: int) -> None:
+        super().__init__()
+        self.format, self.packed, self.outputs, self.inputs = format, packed, outputs, inputs
 
 
 @dataclass(frozen=True)
 class TorchFormat(Format):
     """torch's own product: every GPU, and a CPU with no compiler. int8 weights are widened before each product."""
 
+    stored: torch.dtype
     computed: torch.dtype
 
     @property
-    def is_exact(self) -> bool:
-        return self.computed == torch.float32
+    def name(self) -> str:
+        return str(self.stored).removeprefix("torch.")
 
-    def multiply(self, x: Tensor, layer: Linear) -> Tensor:
-        y = functional.linear(x.to(self.computed), layer.packed.to(self.computed)).float()
-        return torch.addcmul(layer.affine[1], y, layer.affine[0])
+    @property
+    def tolerance(self) -> float:
+        return 1e-3 if self.computed == torch.float32 else 5e-2
+
+    def packed_bytes(self, outputs: int, inputs: int) -> int:
+        return outputs * inputs * self.stored.itemsize + self.scale_bytes(outputs)
+
+    def scale_bytes(self, outputs: int) -> int:
+        """Integer weights come after each output's step size, in float32."""
+        return 0 if self.stored.is_floating_point else 4 * outputs
+
+    def pack(self, weight: Tensor) -> Tensor:
+        if self.stored.is_floating_point:
+            return weight.to(self.stored).flatten().contiguous().view(torch.uint8)
+        steps = weight.abs().amax(1).float().clamp(min=1e-30) / 127
+        pieces = zip(weight.split(ROWS_AT_A_TIME), steps.split(ROWS_AT_A_TIME), strict=True)
+        integers = [(rows / step[:, None]).round_().to(self.stored).flatten() for rows, step in pieces]
+        return torch.cat([part.view(torch.uint8) for part in (steps, *integers)])
+
+    def linear(self, packed: Tensor, bias: Tensor, inputs: int) -> Linear:
+        return TorchLinear(self, packed, bias, inputs)
+
+
+class TorchLinear(Linear):
+    def __init__(self, format: TorchFormat, packed: Tensor, bias: Tensor, inputs: int) -> None:
+        super().__init__(format, packed, len(bias), inputs)
+        split, self.computed, self.bias = format.scale_bytes(len(bias)), format.computed, bias
+        self.scale = packed[:split].clone().view(torch.float32) if split else torch.ones_like(bias)
+        self.weight = packed[split:].view(format.stored).view(len(bias), inputs).detach()
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = functional.linear(x.to(self.computed), self.weight.to(self.computed)).float()
+        return torch.addcmul(self.bias, y, self.scale)
 
 
 @dataclass(frozen=True)
-class PanelFormat(Format):
-    """Our CPU kernels. Float weights are multiplied in float32, and integer ones in 16-bit fixed point."""
+class KernelFormat(Format):
+    """Our CPU kernels. Each header in kernels/ describes one arithmetic."""
 
-    has_codec_kernel: ClassVar[bool] = True
+    kernels: Kernels
+    panels: Panels
 
     @property
     def name(self) -> str:
-        return f"{super().name}-{panels.layout()}"
+        return f"{self.panels.name.lower()}_panels"
 
     @property
-    def is_exact(self) -> bool:
-        return self.stored.is_floating_point
+    def tolerance(self) -> float:
+        return {Panels.FLOAT32: 1e-3, Panels.ROTATED_INT8: 0.2}.get(self.panels, 5e-2)
 
     def suited_to(self, dtype: torch.dtype, inputs: int) -> Format:
-        if self.is_exact or inputs % 2:  # Integers are multiplied in pairs.
-            # The kernel widens bfloat16 as it reads, which is exact, so float32 need not take more memory.
-            return PanelFormat(torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
+        if self.panels == Panels.FLOAT32 and dtype == torch.bfloat16:
+            return KernelFormat(self.kernels, Panels.BFLOAT16)  # Widened as it is read: exact, in half the memory.
+        if self.panels == Panels.ROTATED_INT8 and inputs <= NARROW_INPUTS:
+            return KernelFormat(self.kernels, Panels.INT16)
         return self
 
-    def scale(self, weight: Tensor) -> Tensor | None:
-        return panels.int16_scale(weight) if self.stored == torch.int16 else super().scale(weight)
+    def packed_bytes(self, outputs: int, inputs: int) -> int:
+        return matrix.packed_bytes(self.kernels.library, self.panels, outputs, inputs)
 
-    def padded(self, outputs: int) -> int:
-        count, _, width = panels.packed_shape(outputs, 0)
-        return count * width
+    def pack(self, weight: Tensor) -> Tensor:
+        return matrix.pack(self.kernels.library, self.panels, weight)
 
-    def packed_shape(self, outputs: int, inputs: int) -> tuple[int, ...]:
-        return panels.packed_shape(outputs, inputs)
-
-    def pack(self, weight: Tensor, scale: Tensor | None) -> Tensor:
-        return panels.pack(super().pack(weight, scale))
-
-    def multiply(self, x: Tensor, layer: Linear) -> Tensor:
-        y: Tensor = torch.ops.workerpool.panel_product(x, layer.packed, layer.affine)
-        return y[..., : layer.outputs]
-
-    def feed_forward(self, x: Tensor, up: Linear, down: Linear, gated: bool) -> Tensor:
-        """In one kernel, so that the inner values stay in the processor's cache."""
-        y: Tensor = torch.ops.workerpool.panel_feed_forward(x, up.packed, up.affine, down.packed, down.affine, gated)
-        return y[..., : down.outputs]
+    def linear(self, packed: Tensor, bias: Tensor, inputs: int) -> Linear:
+        return KernelLinear(self, packed, bias, inputs)
 
 
-@dataclass(frozen=True)
-class OneDnnFormat(Format):
-    """oneDNN's prepacked product, for AMX, or a bfloat16 CPU with no compiler. Its operators are private to torch."""
+class KernelLinear(Linear):
+    def __init__(self, format: KernelFormat, packed: Tensor, bias: Tensor, inputs: int) -> None:
+        super().__init__(format, packed, len(bias), inputs)
+        self.library = format.kernels.library
+        self.matrix: calls.Matrix = matrix.describe(self.library, format.panels, packed, bias, inputs)
 
-    @property
-    def is_exact(self) -> bool:
-        return self.stored == torch.float32
-
-    def pack(self, weight: Tensor, scale: Tensor | None) -> Tensor:
-        packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(super().pack(weight, scale), 16)
-        return packed
-
-    def multiply(self, x: Tensor, layer: Linear) -> Tensor:
-        y: Tensor = torch.ops.workerpool.onednn_product(x.to(self.stored), layer.packed)
-        return y.float() + layer.affine[1]
-
-
-def _onednn_product(x: Tensor, packed: Tensor) -> Tensor:
-    y: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), packed, None, "none", [], "")
-    return y
-
-
-# Behind an operator of ours, since Inductor takes oneDNN's own only with weights frozen into each graph.
-_OPERATORS = torch.library.Library("workerpool", "FRAGMENT")
-_OPERATORS.define("onednn_product(Tensor x, Tensor packed) -> Tensor")
-_OPERATORS.impl("onednn_product", _onednn_product, "MkldnnCPU")
-torch.library.register_fake(
-    "workerpool::onednn_product", lambda x, packed: x.new_empty((*x.shape[:-1], len(packed))), lib=_OPERATORS
-)
+    def forward(self, x: Tensor) -> Tensor:
+        return matrix.multiply(self.library, x, self.matrix)

@@ -18,7 +18,7 @@ class AttentionInput(nn.Module):
         self.norm = Norm(weights, f"{name}.input_layernorm", config.hidden, config.eps)
         heads = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
         outputs = {f"{name}.self_attn.{part}_proj": count * config.head_size for part, count in heads.items()}
-        self.qkv = weights.fused(outputs, config.hidden, bias=True, format=weights.placement.language_format)
+        self.qkv = weights.fused(outputs, config.hidden, bias=True)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """[rows, hidden] -> queries [rows, heads, size], keys and values [2, rows, kv_heads, size]."""
@@ -32,10 +32,10 @@ class AttentionOutput(nn.Module):
 
     def __init__(self, weights: Weights, name: str, config: LanguageConfig) -> None:
         super().__init__()
-        format, attended = weights.placement.language_format, config.heads * config.head_size
-        self.out = weights.linear(f"{name}.self_attn.o_proj", config.hidden, attended, format=format)
+        attended = config.heads * config.head_size
+        self.out = weights.linear(f"{name}.self_attn.o_proj", config.hidden, attended)
         self.norm = Norm(weights, f"{name}.post_attention_layernorm", config.hidden, config.eps)
-        self.mlp = swiglu(weights, f"{name}.mlp", config.hidden, config.ffn, format)
+        self.mlp = swiglu(weights, f"{name}.mlp", config.hidden, config.ffn)
 
     def forward(self, x: Tensor, attended: Tensor) -> Tensor:
         mixed: Tensor = x + self.out(attended.flatten(1).float())
@@ -48,6 +48,7 @@ class Stack(nn.Module):
 
     def __init__(self, weights: Weights, name: str, config: LanguageConfig, layers: int) -> None:
         super().__init__()
+        self.config = config
         names = [f"{name}.layers.{index}" for index in range(layers)]
         self.inputs = nn.ModuleList(AttentionInput(weights, name, config) for name in names)
         self.outputs = nn.ModuleList(AttentionOutput(weights, name, config) for name in names)
@@ -56,13 +57,17 @@ class Stack(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, kv: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, hidden]. Each row's keys and values are written to the first layers of `kv`."""
-        angles = layout.positions[:, None, None] * self.rates  # [rows, 1, size / 2]
-        cos, sin = angles.cos(), angles.sin()
+        cos, sin = self.turns(layout.positions)
         for first_half, second_half, layer_kv in zip(self.inputs, self.outputs, kv, strict=False):
             queries, new_kv = first_half(x, cos, sin)
             layer_kv.flatten(1, 2).index_copy_(1, layout.indices, new_kv)
             x = second_half(x, layout.attend(queries, layer_kv))
         return x
+
+    def turns(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The cosines and sines that queries and keys are rotated by: [rows, 1, size / 2]."""
+        angles = positions[:, None, None] * self.rates
+        return angles.cos(), angles.sin()
 
 
 class Embedding(nn.Module):

@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from workerpool.model.formats import Format, Linear
+from workerpool.model.formats import Linear
 from workerpool.model.weights import Weights
 
 
@@ -21,17 +22,24 @@ class Norm(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """Two products around a GELU, or around a SwiGLU if it is `gated`."""
+
     def __init__(self, up: Linear, down: Linear, *, gated: bool) -> None:
         super().__init__()
         self.up, self.down, self.gated = up, down, gated
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.up.format.feed_forward(x, self.up, self.down, self.gated)
+        if self.gated:
+            gate, value = self.up(x).chunk(2, -1)
+            y: Tensor = self.down(functional.silu(gate) * value)
+        else:
+            y = self.down(functional.gelu(self.up(x)))
+        return y
 
 
-def swiglu(weights: Weights, name: str, width: int, inner: int, format: Format | None = None) -> FeedForward:
-    gate_up = weights.fused({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, width, format=format)
-    return FeedForward(gate_up, weights.linear(f"{name}.down_proj", width, inner, format=format), gated=True)
+def swiglu(weights: Weights, name: str, width: int, inner: int) -> FeedForward:
+    gate_up = weights.fused({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, width)
+    return FeedForward(gate_up, weights.linear(f"{name}.down_proj", width, inner), gated=True)
 
 
 def connector(weights: Weights, name: str, latent: int, hidden: int) -> nn.Module:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from workerpool.model import codec
+from workerpool.model import codec, probes
 from workerpool.model.checkpoint import OUTPUT_HEAD
 from workerpool.model.diffusion import DiffusionHead
 from workerpool.model.language import Embedding, Stack
@@ -12,15 +12,14 @@ from workerpool.model.weights import Weights
 from workerpool.units import FRAME_SAMPLES
 
 VOICE_LEVEL = 10 ** (-25 / 20)  # RMS
-Histories = list[Tensor]
 
 
 class LongForm(nn.Module):
     def __init__(self, weights: Weights, control_ids: list[int]) -> None:
         super().__init__()
         self.config = config = weights.checkpoint.config
-        language, hidden = config.language, config.language.hidden
-        assert config.semantic
+        language, hidden, semantic = config.language, config.language.hidden, config.semantic
+        assert semantic
         self.embed = Embedding(weights, language)
         self.control_embeddings: Tensor = self.embed(control_ids)  # [4, hidden]
         # Only four tokens can be chosen, so only four rows of the output head are kept.
@@ -28,27 +27,45 @@ class LongForm(nn.Module):
         if not language.tied:
             rows = weights.take(OUTPUT_HEAD, language.vocabulary, hidden)[control_ids]
             self.control_head = rows.to(weights.placement.device, torch.float32)
-        self.language = Stack(weights, "language_model", language, language.layers)
-        self.norm = Norm(weights, "language_model.norm", hidden, language.eps)
-        self.head = DiffusionHead(weights, config)
-        self.acoustic = codec.encoder(weights, "acoustic_tokenizer.encoder", config.acoustic)
-        self.decoder = codec.decoder(weights, "acoustic_tokenizer.decoder", config.decoder)
-        self.semantic = codec.encoder(weights, "semantic_tokenizer.encoder", config.semantic)
-        self.acoustic_connector = connector(weights, "acoustic_connector", config.acoustic.latent, hidden)
-        self.semantic_connector = connector(weights, "semantic_connector", config.semantic.latent, hidden)
         self.scale, self.bias = weights.floats("speech_scaling_factor"), weights.floats("speech_bias_factor")
-        self.history_shapes = self.decoder.history_shapes + self.semantic.history_shapes  # Those that `decode` takes.
+        self.norm = Norm(weights, "language_model.norm", hidden, language.eps)
+        text, latents = probes.text(self.embed), probes.latents(config.acoustic.latent, self.scale, self.bias)
+        self.language = weights.part(
+            "language model",
+            lambda weights: Stack(weights, "language_model", language, language.layers),
+            lambda stack: self.norm(probes.run_stack(stack, text)),
+        )
+        self.head = weights.part(
+            "diffusion head",
+            lambda weights: DiffusionHead(weights, config),
+            lambda head: probes.run_head(head, self.norm(probes.run_stack(self.language, text))),
+        )
+        self.decoder = weights.part(
+            "decoder",
+            lambda weights: codec.decoder(weights, "acoustic_tokenizer.decoder", config.decoder),
+            lambda decoder: probes.run_codec(decoder, latents),
+        )
+        self.semantic = weights.part(
+            "semantic encoder",
+            lambda weights: codec.encoder(weights, "semantic_tokenizer.encoder", semantic),
+            lambda encoder: probes.run_codec(encoder, probes.run_codec(self.decoder, latents)),
+        )
+        # Never quantised, since it runs only once for a voice.
+        self.acoustic = codec.encoder(weights, "acoustic_tokenizer.encoder", config.acoustic)
+        self.acoustic_connector = connector(weights, "acoustic_connector", config.acoustic.latent, hidden)
+        self.semantic_connector = connector(weights, "semantic_connector", semantic.latent, hidden)
+        self.state_size = self.decoder.state_size + self.semantic.state_size
 
     def control_logits(self, hidden: Tensor) -> Tensor:
         return (hidden[:, None] * self.control_head).sum(-1)  # Not a matmul, which a GPU may round to TF32.
 
-    def decode(self, latent: Tensor, histories: Histories) -> tuple[Tensor, Tensor, Histories]:
-        """[rows, latent] -> samples [rows, 3200], and the language model's next input [rows, hidden]."""
-        split = len(self.decoder.layers)
-        samples, decoded = self.decoder((latent / self.scale - self.bias)[:, None], histories[:split])
-        semantic, encoded = self.semantic(samples, histories[split:])
+    def decode(self, latent: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """[rows, latent] -> samples [rows, 3200], the language model's next input [rows, hidden], the next state"""
+        split = self.decoder.state_size
+        samples, decoded = self.decoder((latent / self.scale - self.bias)[:, None], state[:, :split])
+        semantic, encoded = self.semantic(samples, state[:, split:])
         embedding = self.acoustic_connector(latent) + self.semantic_connector(semantic[:, 0])
-        return samples[:, :, 0], embedding, decoded + encoded
+        return samples[:, :, 0], embedding, torch.cat([decoded, encoded], 1)
 
 
 class VoiceEncoder:
@@ -58,7 +75,7 @@ class VoiceEncoder:
         samples = samples * VOICE_LEVEL / (samples.square().mean().sqrt() + 1e-6)
         peak = samples.abs().max()
         self._model, self._samples = model, samples / (peak + 1e-6) if peak > 1 else samples
-        self._histories = [model.scale.new_zeros(1, *shape) for shape in model.acoustic.history_shapes]
+        self._state = model.scale.new_zeros(1, model.acoustic.state_size)
         self.embeddings: list[Tensor] = []  # For each piece, [frames, hidden].
 
     @property
@@ -68,8 +85,8 @@ class VoiceEncoder:
     def encode(self, frames: int) -> int:
         """Up to so many more frames. Returns how many there were."""
         model, piece = self._model, self._samples[: frames * FRAME_SAMPLES]
-        latents, histories = model.acoustic(piece.to(model.scale.device)[None, :, None], self._histories)
+        latents, state = model.acoustic(piece.to(model.scale.device)[None, :, None], self._state)
         self.embeddings.append(model.acoustic_connector((latents[0] + model.bias) * model.scale))
         self._samples = self._samples[len(piece) :].clone()  # A view would keep them all in memory.
-        self._histories = [] if self.done else histories
+        self._state = state
         return len(latents[0])

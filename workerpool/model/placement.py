@@ -1,15 +1,16 @@
 """Where a model's weights go, and in which formats."""
 
-import hashlib
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
-from workerpool.model import kernels, panels
-from workerpool.model.cache import writable_folder
+from workerpool.errors import SetupError
+from workerpool.model import kernels
 from workerpool.model.checkpoint import Checkpoint
-from workerpool.model.formats import Format, OneDnnFormat, PanelFormat, TorchFormat
+from workerpool.model.converted import Converted
+from workerpool.model.formats import Format, KernelFormat, TorchFormat
+from workerpool.model.kernels import Kernels
+from workerpool.model.kernels.matrix import Panels
 from workerpool.settings import Settings
 
 
@@ -18,47 +19,58 @@ class Placement:
     device: torch.device
     kv_dtype: torch.dtype
     format: Format
-    language_format: Format  # Of the language model's layers, which alone may be quantised.
-    shared_folder: Path | None = None  # Where the workers of one CPU host keep converted weights, to map them.
+    quantised: Format | None = None  # Of the language model's layers,
+    quantises_all_parts: bool = False  # and of the head and the codec too.
+    converted: Converted | None = None
 
     @property
-    def is_exact(self) -> bool:
-        return self.format.is_exact and self.language_format.is_exact
+    def tolerance(self) -> float:
+        return max(self.format.tolerance, (self.quantised or self.format).tolerance)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the workers of this host map the same weights."""
+        return bool(self.converted and self.converted.shared)
 
     def weight_bytes(self, checkpoint: Checkpoint) -> int:
+        """The most that they take: a part that fails its check is left unquantised."""
         language, saved = checkpoint.config.language, checkpoint.config.dtype
         table, layers = language.vocabulary * language.hidden, language.layers * language.layer_weights
         others = checkpoint.parameters - table * (1 if language.tied else 2) - layers  # A second table is never loaded.
 
-        def size(format: Format) -> int:
-            return format.suited_to(saved, language.hidden).stored.itemsize
+        def size(weights: int, format: Format) -> int:
+            return weights * format.suited_to(saved, 1024).packed_bytes(1024, 1024) >> 20
 
-        return table * saved.itemsize + layers * size(self.language_format) + others * size(self.format)
+        return table * saved.itemsize + size(layers, self.quantised or self.format) + size(others, self.format)
 
 
 def choose_placement(settings: Settings, device: torch.device, sharers: int, checkpoint: Checkpoint) -> Placement:
     dtype: torch.dtype = checkpoint.config.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if settings.dtype == "auto" and not _is_safe(dtype, device):
         dtype = torch.float32
-    shared = device.type == "cpu" and sharers > 1
-    has_kernels = device.type == "cpu" and dtype != torch.float16 and kernels.available()
-    format: Format
-    if device.type == "cpu" and dtype == torch.bfloat16:
-        dtype, format = _for_bfloat16_on_a_cpu(has_kernels, shared)
-    else:
-        format = PanelFormat(dtype) if has_kernels else TorchFormat(dtype, dtype)
-    int8 = PanelFormat(torch.int8) if has_kernels else TorchFormat(torch.int8, dtype)
-    digest = hashlib.sha256(checkpoint.identity.encode()).hexdigest()[:16]
-    folder = writable_folder("weights", digest) if shared else None
-    return Placement(device, dtype, format, int8 if settings.quantize == "int8" else format, folder)
+    ours = kernels.best() if device.type == "cpu" and dtype != torch.float16 else None
+    shared, w8a8 = device.type == "cpu" and sharers > 1, settings.quantize == "w8a8"
+    if w8a8 and (not ours or ours.target == "portable"):
+        raise SetupError("--quantize w8a8 needs an x86 CPU with AVX2, g++ and a --dtype other than float16; try int8")
+    identity = repr((checkpoint.identity, dtype, settings.quantize, ours and ours.key))
+    converted = Converted(identity, shared=shared) if shared or w8a8 else None
+    quantised: Format | None = None
+    if ours:
+        if settings.quantize != "none":
+            quantised = KernelFormat(ours, Panels.ROTATED_INT8 if w8a8 else Panels.INT8)
+        return Placement(device, torch.float32, KernelFormat(ours, _panels(ours, dtype)), quantised, w8a8, converted)
+    if device.type == "cpu" and dtype == torch.bfloat16 and not cpu_has_bfloat16():
+        dtype = torch.float32
+    if settings.quantize == "int8":
+        quantised = TorchFormat(torch.int8, dtype)
+    return Placement(device, dtype, TorchFormat(dtype, dtype), quantised, converted=converted)
 
 
-def _for_bfloat16_on_a_cpu(has_kernels: bool, shared: bool) -> tuple[torch.dtype, Format]:
-    """The KV's type and the weights' format. Workers cannot share oneDNN's packed weights."""
-    if has_kernels and (shared or not cpu_has_amx()):
-        return torch.float32, PanelFormat(torch.int16 if panels.fixed_point_pays() else torch.float32)
-    dtype = torch.bfloat16 if cpu_has_bfloat16() else torch.float32
-    return dtype, OneDnnFormat(dtype) if dtype == torch.bfloat16 and not shared else TorchFormat(dtype, dtype)
+def _panels(ours: Kernels, dtype: torch.dtype) -> Panels:
+    """Only x86 multiplies 16-bit integers faster than floats."""
+    if dtype == torch.float32 or ours.target == "portable":
+        return Panels.FLOAT32
+    return Panels.BFLOAT16_FOR_AMX if ours.target == "AMX" else Panels.INT16
 
 
 def _is_safe(dtype: torch.dtype, device: torch.device) -> bool:
@@ -71,8 +83,3 @@ def _is_safe(dtype: torch.dtype, device: torch.device) -> bool:
 def cpu_has_bfloat16() -> bool:
     """Whether it multiplies bfloat16 natively; oneDNN also claims support where it only emulates."""
     return torch.backends.mkldnn.is_available() and bool(torch.cpu._is_avx512_bf16_supported())
-
-
-def cpu_has_amx() -> bool:
-    """Whether it has matrix units, which only oneDNN uses. With vectors alone, our kernels are faster."""
-    return cpu_has_bfloat16() and bool(torch.cpu._is_amx_tile_supported())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from workerpool.model import codec
+from workerpool.model import codec, probes
 from workerpool.model.attention import Layout
 from workerpool.model.checkpoint import END_CLASSIFIER
 from workerpool.model.diffusion import DiffusionHead
@@ -19,20 +19,42 @@ class Realtime(nn.Module):
         self.config = config = weights.checkpoint.config
         language, hidden = config.language, config.language.hidden
         self.embed = Embedding(weights, language)
-        self.lower = Stack(weights, "language_model", language, config.lower_layers)
-        self.upper = Stack(weights, "tts_language_model", language, language.layers - config.lower_layers)
+        self.scale, self.bias = weights.floats("speech_scaling_factor"), weights.floats("speech_bias_factor")
         self.norm = Norm(weights, "tts_language_model.norm", hidden, language.eps)
         self.speech_type, self.text_type = weights.floats("tts_input_types.weight", 2, hidden)
+        text, latents = probes.text(self.embed), probes.latents(config.acoustic.latent, self.scale, self.bias)
+
+        def hidden_states(upper: Stack) -> Tensor:
+            states: Tensor = self.norm(probes.run_stack(upper, probes.run_stack(self.lower, text) + self.text_type))
+            return states
+
+        self.lower = weights.part(
+            "lower language model",
+            lambda weights: Stack(weights, "language_model", language, config.lower_layers),
+            lambda stack: probes.run_stack(stack, text),
+        )
+        self.upper = weights.part(
+            "upper language model",
+            lambda weights: Stack(weights, "tts_language_model", language, language.layers - config.lower_layers),
+            hidden_states,
+        )
+        self.head = weights.part(
+            "diffusion head",
+            lambda weights: DiffusionHead(weights, config),
+            lambda head: probes.run_head(head, hidden_states(self.upper)),
+        )
+        self.decoder = weights.part(
+            "decoder",
+            lambda weights: codec.decoder(weights, "acoustic_tokenizer.decoder", config.decoder),
+            lambda decoder: probes.run_codec(decoder, latents),
+        )
         self.end_classifier = nn.Sequential(
             weights.linear(f"{END_CLASSIFIER}.fc1", hidden, hidden, bias=True),
             nn.ReLU(),
             weights.linear(f"{END_CLASSIFIER}.fc2", 1, hidden, bias=True),
         )
-        self.head = DiffusionHead(weights, config)
-        self.decoder = codec.decoder(weights, "acoustic_tokenizer.decoder", config.decoder)
         self.acoustic_connector = connector(weights, "acoustic_connector", config.acoustic.latent, hidden)
-        self.scale, self.bias = weights.floats("speech_scaling_factor"), weights.floats("speech_bias_factor")
-        self.history_shapes = self.decoder.history_shapes
+        self.state_size = self.decoder.state_size
 
     def text_inputs(self, ids: Sequence[int], layout: Layout, kv: Tensor) -> Tensor:
         """The upper stack's inputs for text: [tokens, hidden]."""
@@ -44,7 +66,7 @@ class Realtime(nn.Module):
         inputs: Tensor = self.acoustic_connector(latent) + self.speech_type
         return inputs
 
-    def decode(self, latents: Tensor, histories: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """[rows, frames, latent] -> samples [rows, frames * 3200]"""
-        samples, following = self.decoder(latents / self.scale - self.bias, histories)
+    def decode(self, latents: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """[rows, frames, latent] -> samples [rows, frames * 3200], and the next state"""
+        samples, following = self.decoder(latents / self.scale - self.bias, state)
         return samples[:, :, 0], following

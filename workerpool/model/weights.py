@@ -1,18 +1,24 @@
 """Turns a checkpoint's tensors into modules on a device, one at a time, so that no second copy is ever held."""
 
+import copy
+import logging
 import math
-import os
 from collections.abc import Callable
-from pathlib import Path
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from workerpool.model.checkpoint import Checkpoint
+from workerpool.model.converted import Converted
 from workerpool.model.formats import Format, Linear
 from workerpool.model.placement import Placement
 
-SHARE_FROM_BYTES = 2**16  # Smaller tensors are not worth a file.
+log = logging.getLogger("workerpool")
+
+KEPT_FROM_BYTES = 2**16  # Smaller tensors are not worth a file.
+LEAST_DB = 25  # Of a quantised part, against its unquantised form.
+Part = TypeVar("Part", bound=nn.Module)
 
 
 class Weights:
@@ -23,12 +29,15 @@ class Weights:
     ) -> None:
         self.checkpoint, self.placement = checkpoint, placement
         self._on_progress = on_progress
-        self._taken = 0
+        self._taken: dict[str, int] = {}
+        self._format = placement.format
+        # A lone worker converts to 16 bits about as fast as it would read them.
+        self._converted = placement.converted if placement.is_shared else None
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """As saved, on the CPU."""
-        self._taken += math.prod(shape)
-        self._on_progress(min(1.0, self._taken / self.checkpoint.parameters))
+        """As saved, on the CPU. Its pages are read only if it is used."""
+        self._taken[name] = math.prod(shape)
+        self._on_progress(min(1.0, sum(self._taken.values()) / self.checkpoint.parameters))
         return self.checkpoint.take(name, shape)
 
     def floats(self, name: str, *shape: int) -> Tensor:
@@ -37,46 +46,57 @@ class Weights:
     def table(self, name: str, *shape: int) -> Tensor:
         """A table that is only looked up. On a CPU it stays mapped, so rows that are never used take no memory."""
         table = self.take(name, *shape)
-        return self._store(name, lambda: table, shape, table.dtype)
+        return self._store(name, table.nbytes, lambda: table.flatten().view(torch.uint8)).view(table.dtype).view(shape)
 
-    def linear(
-        self, name: str, outputs: int, inputs: int, *, bias: bool = False, format: Format | None = None
-    ) -> Linear:
-        return self.fused({name: outputs}, inputs, bias=bias, format=format)
+    def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
+        return self.fused({name: outputs}, inputs, bias=bias)
 
-    def fused(
-        self, outputs: dict[str, int], inputs: int, *, bias: bool = False, format: Format | None = None
-    ) -> Linear:
+    def fused(self, outputs: dict[str, int], inputs: int, *, bias: bool = False) -> Linear:
         """Several layers that read one input, as one product. It goes by the first one's name."""
         parts = [self.take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        biases = torch.cat([self.floats(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
-        return self.product(next(iter(outputs)), parts[0] if len(parts) == 1 else torch.cat(parts), biases, format)
+        if bias:
+            biases = torch.cat([self.floats(f"{name}.bias", size) for name, size in outputs.items()])
+        else:
+            biases = torch.zeros(sum(outputs.values()), device=self.placement.device)
+        return self.product(next(iter(outputs)), parts, lambda: torch.cat(parts) if parts[1:] else parts[0], biases)
 
-    def product(self, name: str, weight: Tensor, bias: Tensor | None, format: Format | None = None) -> Linear:
-        """A module for x @ weight.T + bias."""
-        device, (outputs, inputs) = self.placement.device, weight.shape
-        chosen = (format or self.placement.format).suited_to(weight.dtype, inputs)
-        scale, shape = chosen.scale(weight), chosen.packed_shape(outputs, inputs)
-        packed = self._store(f"{name}.{chosen.name}", lambda: chosen.pack(weight, scale), shape, chosen.stored)
-        bias = torch.zeros(outputs, device=device) if bias is None else bias
-        return Linear(chosen, packed, None if scale is None else scale.to(device), bias)
+    def product(self, name: str, saved: list[Tensor], weight: Callable[[], Tensor], bias: Tensor) -> Linear:
+        """A module for x @ weight().T + bias. `weight` rearranges the `saved` tensors, unless the cache has them."""
+        inputs = sum(tensor.numel() for tensor in saved) // len(bias)
+        format = self._format.suited_to(saved[0].dtype, inputs)
+        size = format.packed_bytes(len(bias), inputs)
+        return format.linear(self._store(f"{name}.{format.name}", size, lambda: format.pack(weight())), bias, inputs)
 
-    def _store(self, key: str, make: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """On the device, or else in a file that the host's workers all map."""
-        folder, size = self.placement.shared_folder, math.prod(shape) * dtype.itemsize
-        if folder is None or size < SHARE_FROM_BYTES:
+    def part(self, name: str, build: Callable[["Weights"], Part], probe: Callable[[Part], Tensor]) -> Part:
+        """A part that `--quantize` may narrow. With w8a8 that happens only if `probe` then gives much the same."""
+        quantised, converted = self.placement.quantised, self.placement.converted
+        if not self.placement.quantises_all_parts:
+            return build(self._using(quantised, self._converted) if quantised and "language" in name else self)
+        assert quantised and converted
+        record, narrow = f"{name.replace(' ', '_')}.db", None
+        if (db := converted.number(record)) is None:
+            wanted = probe(build(self._using(self._format, None)))
+            db = _decibels(wanted, probe(narrow := build(self._using(quantised, converted))))
+            converted.keep_number(record, db)
+        if db >= LEAST_DB:
+            log.info("The %s runs in 8 bits, %.0f dB from its unquantised form", name, db)
+            return narrow or build(self._using(quantised, converted))
+        log.warning("The %s is left unquantised: in 8 bits it scores %.0f dB, and needs %d", name, db, LEAST_DB)
+        del narrow
+        return build(self)
+
+    def _using(self, format: Format, converted: Converted | None) -> "Weights":
+        other = copy.copy(self)
+        other._format, other._converted = format, converted
+        return other
+
+    def _store(self, name: str, size: int, make: Callable[[], Tensor]) -> Tensor:
+        if self._converted is None or size < KEPT_FROM_BYTES:
             return make().to(self.placement.device)
-        path = folder / f"{key}.{'x'.join(map(str, shape))}"
-        if not path.exists() or path.stat().st_size != size:
-            _write_whole(path, make())
-        return torch.from_file(str(path), shared=False, size=math.prod(shape), dtype=dtype).view(shape)
+        return self._converted.tensor(name, size, make)
 
 
-def _write_whole(path: Path, tensor: Tensor) -> None:
-    """The caller holds the folder's lock. After a crash or a power cut, the file is whole or absent."""
-    partial = path.with_name("partial")
-    with partial.open("wb") as file:
-        file.write(tensor.view(torch.uint8).numpy().data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+def _decibels(wanted: Tensor, got: Tensor) -> float:
+    """Of the signal over the difference, in the mean over rows, so that one loud row does not hide the others."""
+    wanted, got = (each.flatten(1).double() for each in (wanted, got))
+    return float((20 * (wanted.norm(dim=1) / (got - wanted).norm(dim=1).clamp(min=1e-30)).log10()).mean())

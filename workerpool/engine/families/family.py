@@ -21,9 +21,10 @@ class Family(abc.ABC, Generic[S]):
     """A method that runs out of memory leaves its sequences as they were, so that it can be called again on fewer."""
 
     capabilities: Capabilities
+    model: nn.Module
 
     def __init__(self, regions: list[nn.Module], cache: KVCache, slots: Slots, limits: Limits) -> None:
-        """`regions` are the modules that are worth compiling."""
+        """`regions` are the modules that are worth giving to torch.compile."""
         self.regions, self.cache, self.slots, self.limits = regions, cache, slots, limits
 
     @abc.abstractmethod

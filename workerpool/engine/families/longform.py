@@ -118,7 +118,7 @@ class LongFormFamily(Family[LongFormSequence]):
                 ids, work, spans[sequence] = ids + piece, work + cost * len(piece), sequence.span(POSITIVE, len(piece))
         if spans:
             kv = self.cache.kv
-            self.model.language(self.model.embed(ids), attention.for_prefill(list(spans.values()), kv), kv)
+            self.model.language(self.model.embed(ids), attention.for_spans(list(spans.values()), kv), kv)
         for sequence, span in spans.items():
             sequence.lengths[POSITIVE] += span.rows
         return list(spans), work
@@ -146,7 +146,7 @@ class LongFormFamily(Family[LongFormSequence]):
         return [sequence.pending[0] for sequence in sequences]
 
     def language(
-        self, slots: Tensor, positions: Tensor, tables: Tensor, lay_out: Callable[..., Layout] = attention.for_decode
+        self, slots: Tensor, positions: Tensor, tables: Tensor, lay_out: Callable[..., Layout] = attention.for_rows
     ) -> tuple[Tensor, Tensor]:
         """Both branches take the same input, in one pass. -> hidden [rows, 2, hidden], control [rows]"""
         x, kv = self.slots.inputs[slots].repeat_interleave(2, 0), self.cache.kv
@@ -156,8 +156,8 @@ class LongFormFamily(Family[LongFormSequence]):
 
     def codec(self, slots: Tensor, latent: Tensor, control: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """-> each row's control token and PCM [rows, 1 + samples], its next input, and its codec's state"""
-        samples, embedding, histories = self.model.decode(latent, self.slots.histories(slots))
+        samples, embedding, state = self.model.decode(latent, self.slots.codec_state[slots])
         framed = control == Control.FRAME
         inputs = torch.where(framed[:, None], embedding, self.model.control_embeddings[control])
         control = torch.where(framed & ~samples.isfinite().all(1), NOT_FINITE, control)
-        return torch.cat([control[:, None].to(torch.int16), to_pcm(samples)], 1), inputs, self.slots.as_state(histories)
+        return torch.cat([control[:, None].to(torch.int16), to_pcm(samples)], 1), inputs, state

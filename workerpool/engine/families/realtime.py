@@ -14,7 +14,7 @@ from workerpool.engine.sequence import NEGATIVE, POSITIVE, Limits, Sequence
 from workerpool.engine.slots import Slots
 from workerpool.messages import Capabilities, Job, PromptShape, Segment, Voice
 from workerpool.model import attention
-from workerpool.model.attention import Layout, Span
+from workerpool.model.attention import Span
 from workerpool.model.realtime import Realtime
 from workerpool.model.tokenizer import Tokenizer
 from workerpool.units import FRAME_SAMPLES
@@ -144,11 +144,11 @@ class RealtimeFamily(Family[RealtimeSequence]):
         inputs = self.slots.inputs[batch.slots]
         windows = [(sequence, window) for sequence in sequences if (window := sequence.window)]
         if windows:
-            lower = self._layout([sequence.span(LOWER, len(window)) for sequence, window in windows])
+            lower = attention.for_spans([sequence.span(LOWER, len(window)) for sequence, window in windows], kv)
             text = model.text_inputs([token for _, window in windows for token in window], lower, kv)
             inputs = torch.cat([inputs, text])
         spans, sources, picks = _plan_rows(sequences)
-        hidden = model.norm(model.upper(inputs[sources], self._layout(spans), kv))
+        hidden = model.norm(model.upper(inputs[sources], attention.for_spans(spans, kv), kv))
         picked = torch.cat([inputs[: len(sequences)], hidden])[picks]  # [sequences, 3, hidden]
 
         latents = batch.denoise(model.head, picked[:, :2], model.head.step)
@@ -160,16 +160,13 @@ class RealtimeFamily(Family[RealtimeSequence]):
     def audio(self, sequences: list[RealtimeSequence]) -> list[bytes | None]:
         latents = torch.stack([torch.stack(sequence.pending) for sequence in sequences])  # [rows, frames, latent]
         slots = torch.tensor([sequence.slot for sequence in sequences], device=latents.device)
-        samples, histories = self.model.decode(latents, self.slots.histories(slots))
+        samples, state = self.model.decode(latents, self.slots.codec_state[slots])
         pcm, finite = to_pcm(samples).cpu().numpy(), samples.isfinite().all(1).tolist()
-        self.slots.codec_state.index_copy_(0, slots, self.slots.as_state(histories))
+        self.slots.codec_state.index_copy_(0, slots, state)
         return [row.tobytes() if is_finite else None for row, is_finite in zip(pcm, finite, strict=True)]
 
     def most_pending(self, rows: int) -> int:
         return max(1, min(MOST_PENDING, DECODED_AT_ONCE // rows))
-
-    def _layout(self, spans: list[Span]) -> Layout:
-        return attention.for_decode(*attention.upload(spans, self.cache.kv), self.cache.kv)
 
 
 def _plan_rows(sequences: list[RealtimeSequence]) -> tuple[list[Span], list[int], Tensor]:

@@ -46,7 +46,7 @@ class VoicePrefixes:
         inputs[is_frame] = torch.cat([piece for recording in progress.recordings for piece in recording.embeddings])
         piece = inputs[progress.tokens : progress.tokens + tokens]
         span = attention.Span(prefix.tables[POSITIVE], progress.tokens, len(piece))
-        self._model.language(piece, attention.for_prefill([span], kv), kv)
+        self._model.language(piece, attention.for_spans([span], kv), kv)
         progress.tokens += len(piece)
         prefix.filled = progress.tokens == len(ids)
         return len(piece)

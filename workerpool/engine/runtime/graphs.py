@@ -63,7 +63,7 @@ class Graphed:
         return replay()
 
 
-def capture_frame(family: LongFormFamily, trial: Trial, exact: bool, capture: Capture) -> bool:
+def capture_frame(family: LongFormFamily, trial: Trial, tolerance: float, capture: Capture) -> bool:
     """Capture all three pieces, or else the two with no attention. False if the frame stays as it was."""
     plain, sizes = family.pieces, buckets(trial.batch)
     paged = functools.partial(family.language, lay_out=attention.for_cuda_graph)
@@ -75,9 +75,9 @@ def capture_frame(family: LongFormFamily, trial: Trial, exact: bool, capture: Ca
     }
     for part, pieces in attempts.items():
         family.pieces = pieces._replace(
-            language=_checked("language", pieces.language, plain.language, exact),
-            solver=_checked("solver", solver, plain.solver, exact),
-            codec=_checked("codec", codec, plain.codec, exact),
+            language=_checked("language", pieces.language, plain.language, tolerance),
+            solver=_checked("solver", solver, plain.solver, tolerance),
+            codec=_checked("codec", codec, plain.codec, tolerance),
         )
         try:
             for size in reversed(sizes):  # The largest first, so that the others fit in its memory.
@@ -91,12 +91,12 @@ def capture_frame(family: LongFormFamily, trial: Trial, exact: bool, capture: Ca
     return False
 
 
-def _checked(name: str, graphed: Piece, plain: Piece, exact: bool) -> Piece:
+def _checked(name: str, graphed: Piece, plain: Piece, tolerance: float) -> Piece:
     def run(*tensors: Tensor) -> tuple[Tensor, ...]:
         wanted, got = plain(*tensors), graphed(*tensors)
         # Integers are left out, since rounding may tip a near tie between control tokens.
         floats = [[each for each in results if each.is_floating_point()] for results in (got, wanted)]
-        check_close(f"The {name} graph", floats[0], floats[1], exact)
+        check_close(f"The {name} graph", floats[0], floats[1], tolerance)
         return got
 
     return run

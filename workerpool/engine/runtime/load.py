@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -25,7 +24,9 @@ from workerpool.engine.slots import Slots
 from workerpool.engine.worker.loop import Report
 from workerpool.errors import SetupError
 from workerpool.messages import Mode, Ready, Start
-from workerpool.model import inductor
+from workerpool.model import inductor, native
+from workerpool.model.converted import drop_unused
+from workerpool.model.formats import KernelFormat
 from workerpool.model.longform import LongForm
 from workerpool.model.placement import Placement, choose_placement
 from workerpool.model.random import RandomCheckpoint, random_voice
@@ -48,7 +49,8 @@ def load_vibevoice(start: Start, report: Report) -> VibeVoiceEngine:
     kv_shape = memory.kv_shape(start, placement, checkpoint, slots)
     try:
         report("loading weights")
-        with _one_at_a_time(placement.shared_folder):
+        drop_unused(cache_folder())
+        with _writing_cache(), placement.converted.in_use() if placement.converted else contextlib.nullcontext():
             weights = Weights(checkpoint, placement, lambda fraction: report("loading weights", fraction))
             # The KV is left unwritten, so a CPU touches its pages only as they are used.
             cache = KVCache(torch.empty(kv_shape, dtype=placement.kv_dtype, device=device))
@@ -74,7 +76,7 @@ def load_vibevoice(start: Start, report: Report) -> VibeVoiceEngine:
 def _family(weights: Weights, tokenizer: Tokenizer, cache: KVCache, slot_count: int) -> Family[Any]:
     config = weights.checkpoint.config
     model = Realtime(weights) if config.is_realtime else LongForm(weights, tokenizer.control_ids)
-    slots = Slots(slot_count, config.language.hidden, model.history_shapes, cache.kv.device)
+    slots = Slots(slot_count, config.language.hidden, model.state_size, cache.kv.device)
     if isinstance(model, LongForm):
         return LongFormFamily(model, tokenizer, cache, slots)
     own_voice = random_voice(config) if isinstance(weights.checkpoint, RandomCheckpoint) else None
@@ -82,18 +84,20 @@ def _family(weights: Weights, tokenizer: Tokenizer, cache: KVCache, slot_count: 
 
 
 def _accelerate(family: Family[Any], trial: Trial, placement: Placement) -> Mode:
-    with _one_at_a_time(inductor.folder()):  # The first compiles; the others find it on disk.
-        compiled = compilation.compile_regions(family.regions, placement.is_exact, trial.warm_up)
+    if isinstance(placement.format, KernelFormat):
+        forwards = native.forwards(family.model, placement.format.kernels.library)
+        return "compiled" if compilation.substitute(forwards, placement.tolerance, trial.warm_up) else "eager"
+    with _writing_cache(), FileLock(inductor.folder() / "lock"):  # The first compiles; the others find it on disk.
+        compiled = compilation.compile_regions(family.regions, placement.tolerance, trial.warm_up)
     if placement.device.type == "cuda" and isinstance(family, LongFormFamily):  # noqa: SIM102
-        if graphs.capture_frame(family, trial, placement.is_exact, graphs.cuda_capture()):
+        if graphs.capture_frame(family, trial, placement.tolerance, graphs.cuda_capture()):
             return "cuda_graph"
     return "compiled" if compiled else "eager"
 
 
 @contextlib.contextmanager
-def _one_at_a_time(folder: Path | None) -> Iterator[None]:
+def _writing_cache() -> Iterator[None]:
     try:
-        with FileLock(folder / "lock") if folder else contextlib.nullcontext():
-            yield
+        yield
     except OSError as error:
         raise SetupError(f"{error}. Free some space in {cache_folder()}, or set XDG_CACHE_HOME") from None

@@ -27,7 +27,7 @@ def kv_shape(start: Start, placement: Placement, checkpoint: Checkpoint, slots: 
     # Free memory means nothing while other workers are loading onto the same card.
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" and start.sharers == 1 else total
     allowed = asked or int(USABLE * free / start.sharers)
-    weights = placement.weight_bytes(checkpoint) // (start.sharers if placement.shared_folder else 1)
+    weights = placement.weight_bytes(checkpoint) // (start.sharers if placement.is_shared else 1)
     working = _working_bytes(config, settings.batch_per_worker)
     block_size = 256 if device.type == "cuda" else 16  # FlashAttention takes no smaller block.
     block_values = config.kv_layers * 2 * block_size * language.kv_heads * language.head_size

@@ -21,8 +21,8 @@ class Trial:
         self.batch = min(batch, family.cache.blocks // 3)  # A small budget holds fewer, at a block for each branch.
 
     def warm_up(self) -> None:
-        """Eight rows guide the compiler's choices. One row runs twice, to check a remembered graph as well."""
-        for rows in (min(8, self.batch), 1, 1):
+        """Eight rows guide the compiler's choices."""
+        for rows in (min(8, self.batch), 1):
             self.decode(rows, steps=2)
         self.prefill(TOKENS)
 

@@ -1,114 +1,135 @@
-"""Builds the CPU kernels on first use, for this processor."""
+"""Our CPU kernels, built on first use with the best instructions that this processor has and that prove right."""
 
 import contextlib
 import ctypes
 import functools
-import hashlib
 import logging
-import os
-import platform
-import shlex
 import shutil
 import subprocess
-import tempfile
+import timeit
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from workerpool.model.cache import writable_folder
-from workerpool.settings import cache_folder
+from workerpool.model.kernels import matrix
+from workerpool.model.kernels.building import build, compiler
+from workerpool.model.kernels.matrix import Panels
 
 log = logging.getLogger("workerpool")
 
-FOLDER = Path(__file__).parent
-FLAGS = (
-    *("-O3", "-std=c++17", "-fopenmp", "-shared", "-fPIC"),
-    *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),  # Not -ffast-math, which would hide a NaN.
-)
-# Named, not -march=native, so that machines with different processors can share a cache folder.
+# Each needs those before it. Named, not -march=native, so that different processors can share a cache folder.
 TARGETS = {
+    "portable": (),
     "AVX2": ("-mavx2", "-mfma"),
     "AVX512": ("-mavx512bw", "-mfma"),
     "VNNI": ("-mavx512bw", "-mfma", "-mavx512vnni"),
+    "AMX": ("-mavx512bw", "-mfma", "-mavx512vnni", "-DWITH_AMX"),
 }
+AMX_ROWS, NEVER = (4, 8, 16, 32, 64), 2**62  # The numbers of rows from which AMX may take over.
 
 
-def target() -> str:
+class Kernels(NamedTuple):
+    target: str
+    library: ctypes.CDLL
+
+    @property
+    def key(self) -> str:
+        """Changes whenever packed weights might."""
+        return Path(self.library._name).stem
+
+
+class Unusable(Exception):
+    """A build that this machine cannot use."""
+
+
+def targets_here() -> list[str]:
+    """The best first."""
     capability = torch.backends.cpu.get_cpu_capability()
-    return "VNNI" if capability == "AVX512" and torch.cpu._is_vnni_supported() else capability
+    best = capability if capability in TARGETS else "portable"
+    if best == "AVX512" and torch.cpu._is_vnni_supported():
+        best = "AMX" if torch.cpu._is_amx_tile_supported() else "VNNI"
+    return list(TARGETS)[list(TARGETS).index(best) :: -1]
 
 
-def _compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX", "")) or ["c++"]
-
-
-def build(*flags: str) -> ctypes.CDLL:
-    command = [*_compiler(), *FLAGS, *flags]
-    sources, headers = sorted(FOLDER.glob("*.cpp")), sorted(FOLDER.glob("*.h"))
-    code = b"".join(file.read_bytes() for file in sources + headers)
-    key = hashlib.sha256(code + repr((command, platform.machine())).encode()).hexdigest()[:16]
-    # A cache that is read-only, as in an image, may hold them already.
-    built = _load(cache_folder(), key) or _load(writable_folder(), key) or _compile([*command, *sources], key)
-    address: type = ctypes.c_void_p
-    number: type = ctypes.c_long
-    source, layer = [address, *[number] * 4], [address, address, *[number] * 3]
-    for function, arguments in (
-        (built.product, [*source, *layer, address, number]),
-        (built.feed_forward, [*source, *layer, *layer, ctypes.c_bool, address, number]),
-        (built.codec_block, [*[address] * 5, *layer, *layer, number, number, ctypes.c_float, number]),
-        (built.attend, [*[address] * 5, *[number] * 8]),
-    ):
-        function.argtypes, function.restype, function.errcheck = arguments, ctypes.c_bool, _raise_if_out_of_memory
-    return built
-
-
-def _name(key: str, file: Path) -> str:
-    """It holds the file's own digest, since loading a damaged library kills the process."""
-    return f"kernels-{key}-{hashlib.sha256(file.read_bytes()).hexdigest()[:16]}.so"
-
-
-def _load(folder: Path, key: str) -> ctypes.CDLL | None:
-    for file in folder.glob(f"kernels-{key}-*.so") if os.access(folder, os.R_OK) else ():
-        with contextlib.suppress(OSError):
-            if file.name == _name(key, file):
-                return ctypes.CDLL(str(file))
-            file.unlink()
+@functools.cache
+def best() -> Kernels | None:
+    """None, after a warning, if no build works."""
+    failures = []
+    for target in targets_here():
+        try:
+            kernels = _prepare(target)
+        except (Unusable, subprocess.CalledProcessError, OSError) as error:
+            failures.append((target, *_explain(error)))
+        else:
+            for failed, reason, _ in failures:
+                log.warning("The CPU kernels do without %s (%.200s), and use %s.", failed, reason, target)
+            return kernels
+    log.warning("The fast CPU kernels could not be built (%.200s), so speech is much slower. %s.", *failures[-1][1:])
     return None
 
 
-def _compile(command: list[str | Path], key: str) -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory() as scratch:
-        subprocess.run([*command, "-o", file := Path(scratch, "kernels.so")], check=True, capture_output=True)
-        # The cache may be full, or mounted so that no code in it can run.
-        with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=(folder := writable_folder())) as staging:
-            return ctypes.CDLL(str(Path(shutil.copy(file, staging)).replace(folder / _name(key, file))))
-        return ctypes.CDLL(str(file))
+def _prepare(target: str) -> Kernels:
+    kernels = Kernels(target, build(*TARGETS[target]))
+    if target == "AMX":
+        use_amx(kernels.library, from_rows=AMX_ROWS[0])
+    check_products(kernels.library)
+    if target == "AMX":
+        if (rows := _remembered_amx_rows(kernels)) == NEVER:
+            raise Unusable("it is no faster here")
+        use_amx(kernels.library, rows)
+    return kernels
 
 
-def _raise_if_out_of_memory(succeeded: Any, *_: object) -> Any:
-    if not succeeded:
-        raise MemoryError
-    return succeeded
+def use_amx(library: ctypes.CDLL, from_rows: int) -> None:
+    library.use_amx.restype = ctypes.c_bool
+    if not library.use_amx(ctypes.c_long(from_rows)):
+        raise Unusable("the operating system refuses it")
 
 
-@functools.cache
-def library() -> ctypes.CDLL:
-    return build(*TARGETS.get(target(), ()))
+def check_products(library: ctypes.CDLL) -> None:
+    """Each format against torch, in every size of tile."""
+    generator = torch.Generator().manual_seed(0)
+    weight, x, bias = (torch.randn(shape, generator=generator) for shape in ((50, 330), (100, 330), (50,)))
+    for panels in Panels:
+        packed = matrix.describe(library, panels, matrix.pack(library, panels, weight), bias, weight.shape[1])
+        for rows in x.split([*range(1, 13), 22]) + (x,):
+            wanted = rows @ weight.T + bias
+            if not ((matrix.multiply(library, rows, packed) - wanted).norm(dim=1) < 0.03 * wanted.norm(dim=1)).all():
+                raise Unusable(f"its {panels.name} product of {len(rows)} rows is wrong")
 
 
-@functools.cache
-def available() -> bool:
-    try:
-        library()
-    except subprocess.CalledProcessError as error:
+def _remembered_amx_rows(kernels: Kernels) -> int:
+    """AMX rounds its inputs, so a threshold that moved between starts would change a seed's audio."""
+    file = writable_folder() / f"{kernels.key}.amx_rows"
+    with contextlib.suppress(OSError, ValueError):
+        return int(file.read_text())
+    rows = _measure_amx_rows(kernels.library)
+    with contextlib.suppress(OSError):
+        file.write_text(str(rows))
+    return rows
+
+
+def _measure_amx_rows(library: ctypes.CDLL) -> int:
+    """The fewest rows at which AMX clearly wins, on weights too large for a core's own cache."""
+    weight = torch.ones(4096, 1536, dtype=torch.bfloat16)
+    panels = Panels.BFLOAT16_FOR_AMX
+    packed = matrix.describe(library, panels, matrix.pack(library, panels, weight), torch.zeros(4096), 1536)
+
+    def seconds(rows: int, from_rows: int) -> float:
+        use_amx(library, from_rows)
+        x = torch.ones(rows, 1536)
+        return min(timeit.repeat(lambda: matrix.multiply(library, x, packed), number=1, repeat=9))
+
+    return next((rows for rows in AMX_ROWS if seconds(rows, 1) < 0.8 * seconds(rows, NEVER)), NEVER)
+
+
+def _explain(error: Exception) -> tuple[str, str]:
+    """The cause, and what to do about it."""
+    if isinstance(error, subprocess.CalledProcessError):
         said = error.stderr.decode(errors="replace").splitlines() or [f"the compiler exited with {error.returncode}"]
-        reason = next((line for line in said if "error" in line), said[-1])
-        advice = "They need C++17 and OpenMP, as g++ has"
-    except OSError as error:
-        reason = str(error)
-        advice = "Check TMPDIR and XDG_CACHE_HOME" if shutil.which(_compiler()[0]) else "Install g++"
-    else:
-        return True
-    log.warning("The fast CPU kernels could not be built (%.200s), so speech is much slower. %s.", reason, advice)
-    return False
+        return next((line for line in said if "rror" in line), said[-1]), "They need C++17 and OpenMP, as g++ has"
+    if isinstance(error, OSError):
+        return str(error), "Check TMPDIR and XDG_CACHE_HOME" if shutil.which(compiler()[0]) else "Install g++"
+    return str(error), "Try another compiler, with CXX"

@@ -7,6 +7,8 @@
 #include <cstring>
 #include <initializer_list>
 
+#include "vectors.h"
+
 // For x of at most 0: 2^n times Taylor's series of what is left. What is too small to matter becomes zero, since
 // products of it would be denormal, and those take Intel's processors many times as long.
 static inline float exponential(float x) {
@@ -39,4 +41,31 @@ static inline float gelu(float x) {
   }
   for (int squarings = 0; squarings < 4; squarings++) base *= base;
   return (x < 0 ? 0 : x) - 0.5f * size / base;
+}
+
+// What a row is multiplied by to have a root mean square of 1.
+static inline float inverse_rms(const float* x, long width, float eps) {
+  return 1 / std::sqrt(dot(x, x, width) / width + eps);
+}
+
+static inline void normalise(const float* x, const float* gain, long width, float eps, float* y) {
+  const float scale = inverse_rms(x, width, eps);
+#pragma omp simd
+  for (long i = 0; i < width; i++) y[i] = x[i] * scale * gain[i];
+}
+
+// `width` gates are followed by their values.
+static inline void swiglu(const float* gates, long width, float* y) {
+#pragma omp simd
+  for (long i = 0; i < width; i++) y[i] = silu(gates[i]) * gates[width + i];
+}
+
+static inline void add(const float* x, long width, float* y) {
+#pragma omp simd
+  for (long i = 0; i < width; i++) y[i] += x[i];
+}
+
+static inline void add_scaled(const float* x, const float* scale, long width, float* y) {
+#pragma omp simd
+  for (long i = 0; i < width; i++) y[i] += x[i] * scale[i];
 }

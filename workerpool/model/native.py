@@ -1,0 +1,120 @@
+"""Whole parts of the model, each as one call of our CPU kernels. Each stands in for a plain module's `forward`."""
+
+import ctypes
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from workerpool.model.attention import Layout
+from workerpool.model.codec import KERNEL, Block, Codec, Convolution
+from workerpool.model.diffusion import DiffusionHead
+from workerpool.model.formats import KernelLinear
+from workerpool.model.kernels import calls
+from workerpool.model.language import AttentionInput, AttentionOutput, Stack
+
+
+def forwards(model: nn.Module, library: ctypes.CDLL) -> dict[nn.Module, Callable[..., object]]:
+    """For each of the model's parts that has a kernel."""
+    kinds = {Stack: NativeStack, DiffusionHead: NativeHead, Codec: NativeCodec}
+    return {part: kinds[type(part)](part, library) for part in model.children() if type(part) in kinds}
+
+
+class NativeStack:
+    def __init__(self, stack: Stack, library: ctypes.CDLL) -> None:
+        config, layers = stack.config, list(map(_language_layer, stack.inputs, stack.outputs))
+        sizes = {name: getattr(config, name) for name in ("hidden", "heads", "kv_heads", "head_size", "eps")}
+        self._stack = calls.Stack(layers=layers, count=len(layers), **sizes)
+        self._kernel, self._turns = library.language, stack.turns
+
+    def __call__(self, x: Tensor, layout: Layout, kv: Tensor) -> Tensor:
+        assert x.dtype == kv.dtype == torch.float32 and len(kv) >= self._stack.count and len(x) == len(layout.tables)
+        (cos, sin), (rows, width) = self._turns(layout.positions), layout.tables.shape
+        where = calls.Layout(
+            kv=kv,
+            positions=layout.positions,
+            indices=layout.indices,
+            tables=layout.tables,
+            cos=cos,
+            sin=sin,
+            rows=rows,
+            width=width,
+            blocks=kv.shape[2],
+            block_size=kv.shape[3],
+        )
+        calls.call(self._kernel, self._stack, where, y := x.clone(memory_format=torch.contiguous_format))
+        return y
+
+
+def _language_layer(first: AttentionInput, second: AttentionOutput) -> calls.LanguageLayer:
+    matrices = _matrices(qkv=first.qkv, out=second.out, up=second.mlp.up, down=second.mlp.down)
+    return calls.LanguageLayer(attention_gain=first.norm.gain, mlp_gain=second.norm.gain, **matrices)
+
+
+class NativeHead:
+    def __init__(self, head: DiffusionHead, library: ctypes.CDLL) -> None:
+        step = head.step
+        pairs = zip(step.norms, step.ffns, strict=True)
+        layers = [calls.HeadLayer(gain=norm.gain, **_matrices(up=ffn.up, down=ffn.down)) for norm, ffn in pairs]
+        matrices = _matrices(condition=head.condition, modulate=head.modulate, first=step.first, last=step.last)
+        self._head = calls.Head(layers=layers, time_embeddings=head.time_embeddings, count=len(layers), eps=step.eps, **matrices)
+        self._kernel, self._schedule = library.denoise, head.schedule
+
+    def __call__(self, noise: Tensor, hidden: Tensor, cfg_scale: Tensor, steps: Tensor, most_steps: int, _step: object) -> Tensor:
+        assert noise.dtype == hidden.dtype == cfg_scale.dtype == torch.float32 and hidden.shape[:2] == (len(noise), 2)
+        timesteps, coefficients = self._schedule(steps, most_steps)
+        batch = calls.Batch(
+            hidden=hidden.contiguous(),
+            cfg_scale=cfg_scale,
+            timesteps=timesteps,
+            coefficients=coefficients,
+            sequences=len(noise),
+            steps=len(timesteps),
+        )
+        calls.call(self._kernel, self._head, batch, latent := noise.clone(memory_format=torch.contiguous_format))
+        return latent
+
+
+class NativeCodec:
+    def __init__(self, codec: Codec, library: ctypes.CDLL) -> None:
+        self._layers = [_block(layer) if isinstance(layer, Block) else _convolution(layer) for layer in codec.layers]
+        self._codec = calls.Codec(layers=self._layers, count=len(self._layers))
+        self._kernel, self._state_size = library.codec, codec.state_size
+        # For each convolution: the steps from one window to the next, and the steps that a window gives.
+        self._rates = [(layer.stride, layer.up.outputs // layer.outputs) for layer in self._layers if not layer.vectors]
+
+    def __call__(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        rows, steps, inputs = x.shape
+        assert x.dtype == state.dtype == torch.float32
+        assert state.shape == (rows, self._state_size) and inputs == self._layers[0].inputs
+        length = steps
+        for stride, given in self._rates:
+            length = -(-length // stride) * given
+        y, following = x.new_empty(rows, length, self._layers[-1].outputs), x.new_empty(state.shape)
+        stream = calls.Stream(
+            input=x.contiguous(),
+            state=state.contiguous(),
+            output=y,
+            next_state=following,
+            sequences=rows,
+            steps=steps,
+            state_size=self._state_size,
+        )
+        calls.call(self._kernel, self._codec, stream)
+        return y, following
+
+
+def _block(block: Block) -> calls.CodecLayer:
+    vectors = torch.stack([block.norm.gain, block.bias, block.ffn_norm.gain, block.ffn_gamma, *block.taps])
+    width, matrices = len(block.bias), _matrices(up=block.ffn.up, down=block.ffn.down)
+    return calls.CodecLayer(vectors=vectors, inputs=width, outputs=width, kernel=KERNEL, stride=1, eps=block.norm.eps, **matrices)
+
+
+def _convolution(layer: Convolution) -> calls.CodecLayer:
+    sizes = {"inputs": layer.history_shape[1], "outputs": layer.outputs, "kernel": layer.kernel, "stride": layer.stride}
+    return calls.CodecLayer(vectors=None, eps=0, **sizes, **_matrices(up=layer.product, down=layer.product))
+
+
+def _matrices(**linears: nn.Module) -> dict[str, calls.Matrix]:
+    assert all(isinstance(linear, KernelLinear) for linear in linears.values())
+    return {name: linear.matrix for name, linear in linears.items()}
