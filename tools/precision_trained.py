@@ -15,16 +15,17 @@ from torch import nn
 from transformers import AutoModel, AutoTokenizer
 
 from workerpool.loadtest.texts import standard_texts
-from workerpool.model.formats import Linear, PanelFormat
+from workerpool.model import kernels
+from workerpool.model.formats import KernelFormat
+from workerpool.model.kernels.matrix import Panels
 
 
-def with_panels(model: nn.Module, dtype: torch.dtype) -> nn.Module:
-    model, format = copy.deepcopy(model), PanelFormat(dtype)
+def with_panels(model: nn.Module, panels: Panels) -> nn.Module:
+    model, format = copy.deepcopy(model), KernelFormat(kernels.best(), panels)
     for name, linear in list(model.named_modules()):
         if isinstance(linear, nn.Linear):
-            scale = format.scale(linear.weight)
-            bias = torch.zeros_like(scale) if linear.bias is None else linear.bias
-            model.set_submodule(name, Linear(format, format.pack(linear.weight, scale), scale, bias))
+            bias = torch.zeros(linear.out_features) if linear.bias is None else linear.bias
+            model.set_submodule(name, format.linear(format.pack(linear.weight), bias, linear.in_features))
     return model
 
 
@@ -46,8 +47,9 @@ def main() -> None:
     print(f"{'dB against float32, by token':34}{'worst':>8}{'mean':>8}")
     for kind, model in (
         ("transformers, bfloat16", AutoModel.from_pretrained(name, dtype=torch.bfloat16)),
-        ("16-bit fixed point", with_panels(exact, torch.int16)),
-        ("int8 weights", with_panels(exact, torch.int8)),
+        ("16-bit fixed point", with_panels(exact, Panels.INT16)),
+        ("int8 weights", with_panels(exact, Panels.INT8)),
+        ("w8a8", with_panels(exact, Panels.ROTATED_INT8)),
     ):
         scores = 20 * (wanted.norm(dim=1) / (model(**ids).last_hidden_state[0] - wanted).norm(dim=1)).log10()
         print(f"{kind:34}{scores.min():8.1f}{scores.mean():8.1f}")

@@ -88,7 +88,7 @@ def _by_span(list_spans: Callable[[], Sequence[Span]], kv: Tensor) -> Attend:
 
     @functools.cache  # Not before it is called, since our CPU kernel reads the layout's own tables.
     def prepare() -> tuple[Sequence[Span], list[Tensor]]:
-        spans = list_spans()
+        spans = [span for span in list_spans() if span.rows]
         return spans, [torch.tensor(span.table[: _blocks(span, kv)], device=kv.device) for span in spans]
 
     def attend(queries: Tensor, kv: Tensor) -> Tensor:

@@ -15,19 +15,25 @@
 
 #include "tile.h"
 
-// sum += a[0] * b[0] + a[1] * b[1], for the two int16 in each lane.
-static inline void add_pairs(Integers& sum, Integers a, Integers b) {
+// Adds the products of the two int16 in each lane.
+static inline void add_pairs(Integers (&sums)[2], Integers left, Integers right, Integers inputs) {
 #if X86 && defined(__AVX512VNNI__)
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums[0]) : "v"(inputs), "v"(left));
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums[1]) : "v"(inputs), "v"(right));
 #elif X86
-  Integers products;  // Given the intrinsic, GCC puts off the additions and runs out of registers.
-  asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+  Integers products;  // Given the intrinsics, GCC puts off the additions and runs out of registers.
+  asm("vpmaddwd %3, %4, %2; vpmaddwd %3, %5, %3; vpaddd %2, %0, %0; vpaddd %3, %1, %1"
+      : "+v"(sums[0]), "+v"(sums[1]), "=&v"(products), "+&v"(inputs)
+      : "v"(left), "v"(right));
 #elif LANES == 4 && defined(__aarch64__)
-  const int16x8_t x = (int16x8_t)a, w = (int16x8_t)b;
-  sum += (Integers)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(w)), vmull_high_s16(x, w));
+  const auto products = [x = (int16x8_t)inputs](int16x8_t w) {
+    return (Integers)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(w)), vmull_high_s16(x, w));
+  };
+  sums[0] += products((int16x8_t)left), sums[1] += products((int16x8_t)right);
 #else
   const auto low = [](Integers pairs) { return (Integers)((Words)pairs << 16) >> 16; };
-  sum += low(a) * low(b) + (a >> 16) * (b >> 16);
+  const auto products = [&](Integers w) { return low(inputs) * low(w) + (inputs >> 16) * (w >> 16); };
+  sums[0] += products(left), sums[1] += products(right);
 #endif
 }
 
@@ -94,11 +100,7 @@ struct Fixed : OnVectors {
       for (long k = 0; k < 8; k += 2, w += bytes(2)) {
         const Integers left = widen(w, lanes), right = widen(w + bytes(1), lanes);
 #pragma GCC unroll 12
-        for (int row = 0; row < ROWS; row++) {
-          const Integers inputs = broadcast(x[row].values + first + k);
-          add_pairs(exact[row][0], inputs, left);
-          add_pairs(exact[row][1], inputs, right);
-        }
+        for (int row = 0; row < ROWS; row++) add_pairs(exact[row], left, right, broadcast(x[row].values + first + k));
       }
     }
 #pragma GCC unroll 12

@@ -1,4 +1,4 @@
-// Products of 8-bit weights and 8-bit inputs, with a step for each group of both: `--quantize w8a8`.
+// Products of 8-bit weights and 8-bit inputs, with a step for each short run of both: `--quantize w8a8`.
 //
 // x86 multiplies unsigned bytes by signed ones. So weights are stored plus 128, and each sum starts from an offset that
 // takes that out again.
@@ -8,7 +8,8 @@
 
 #pragma once
 
-#include "fixed.h"
+#include <algorithm>
+
 #include "rotation.h"
 #include "tile.h"
 
@@ -18,15 +19,21 @@ constexpr bool NARROW_SUMS = true;
 constexpr bool NARROW_SUMS = false;
 #endif
 
-// sum += the products of the four bytes in each lane. Narrow sums keep the first two apart from the last two.
-static inline void add_quads(Integers& sum, Integers weights, Integers inputs) {
+// Adds the products of the four bytes in each lane. Narrow sums keep the first two apart from the last two.
+static inline void add_quads(Integers (&sums)[2], Integers left, Integers right, Integers inputs) {
 #if X86 && defined(__AVX512VNNI__)
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums[0]) : "v"(left), "v"(inputs));
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums[1]) : "v"(right), "v"(inputs));
 #elif X86
   Integers products;
-  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(weights), "v"(inputs));
+  asm("vpmaddubsw %3, %4, %2; vpmaddubsw %3, %5, %3; vpaddw %2, %0, %0; vpaddw %3, %1, %1"
+      : "+v"(sums[0]), "+v"(sums[1]), "=&v"(products), "+&v"(inputs)
+      : "v"(left), "v"(right));
 #else
-  for (int bit = 0; bit < 32; bit += 8) sum += (weights >> bit & 255) * ((Integers)((Words)inputs << (24 - bit)) >> 24);
+  for (int bit = 0; bit < 32; bit += 8) {
+    const Integers input = (Integers)((Words)inputs << (24 - bit)) >> 24;
+    sums[0] += (left >> bit & 255) * input, sums[1] += (right >> bit & 255) * input;
+  }
 #endif
 }
 
@@ -37,80 +44,81 @@ static inline Floats as_floats(Integers sum) {
   return __builtin_convertvector(sum, Floats);
 }
 
-// For each group, a panel has [16 quads][PANEL][4] bytes, and then [LANES][2 sides] steps in bfloat16.
+// For each run, a panel has [RUN / 4][PANEL][4] bytes, and then [LANES][2 sides] steps in bfloat16.
 struct Rotated : OnVectors {
   static constexpr long DEPTH_MULTIPLE = GROUP;
-  static constexpr long RUN = NARROW_SUMS ? GROUP / 2 : GROUP;  // Inputs that are added up as integers.
-  // Of a quarter, in steps. Rounding adds up to 2 to each, and their product must stay under 2^15.
-  static constexpr int INPUT_LENGTH = NARROW_SUMS ? 150 : 0, WEIGHT_LENGTH = NARROW_SUMS ? 213 : 0;
+  static constexpr long RUN = NARROW_SUMS ? GROUP / 2 : GROUP, RUNS = GROUP / RUN;  // A run is added up as integers.
+  // Of a quarter, in steps. Rounding adds up to 2 to each, and their product must stay under 2^15. A lone outlier
+  // becomes 16 equal values in each quarter, so a multiple of 4 rounds it exactly.
+  static constexpr int INPUT_LENGTH = NARROW_SUMS ? 160 : 0, WEIGHT_LENGTH = NARROW_SUMS ? 200 : 0;
 
   struct alignas(LINE) Chunk {
     int8_t values[CHUNK];
-    float steps[CHUNK / GROUP];
+    float steps[CHUNK / RUN];
     int32_t offsets[CHUNK / RUN];
   };
 
-  static constexpr long bytes(long depth) { return depth / GROUP * PANEL * (GROUP + 2); }
+  static constexpr long bytes(long depth) { return depth / RUN * PANEL * (RUN + 2); }
 
   static void convert(const float* x, long depth, Chunk& chunk) {
-    for (long group = 0; group < depth / GROUP; group++) {
-      const RotatedGroup rotated(x + group * GROUP);
-      // vpmaddubsw saturates unless a pair of inputs times 255 fits in 16 bits.
-      const float step = chunk.steps[group] = rotated.step<NARROW_SUMS, INPUT_LENGTH>();
+    for (long first = 0; first < depth; first += GROUP) {
+      const RotatedGroup rotated(x + first);
+      float steps[2];
       int32_t totals[4];
-      rotated.round<true>(step, chunk.values + group * GROUP, totals);
+      // vpmaddubsw saturates unless a pair of inputs times 255 fits in 16 bits.
+      rotated.choose_steps<!NARROW_SUMS, NARROW_SUMS, INPUT_LENGTH>(steps);
+      rotated.round<true>(steps, chunk.values + first, totals);
+      std::copy_n(steps, RUNS, chunk.steps + first / RUN);
       if (NARROW_SUMS) {
         uint16_t offsets[4];
         for (int quarter = 0; quarter < 4; quarter++) offsets[quarter] = -128u * totals[quarter];
-        std::memcpy(&chunk.offsets[group * GROUP / RUN], offsets, sizeof offsets);
+        std::memcpy(chunk.offsets + first / RUN, offsets, sizeof offsets);
       } else {
-        chunk.offsets[group] = -128u * totals[0] - 128u * totals[1] - 128u * totals[2] - 128u * totals[3];
+        chunk.offsets[first / RUN] = -128u * totals[0] - 128u * totals[1] - 128u * totals[2] - 128u * totals[3];
       }
     }
   }
 
   static float pack(const float* weights, long depth, long column, char* panel) {
-    for (long first = 0; first < depth; first += GROUP, panel += bytes(GROUP)) {
+    for (long first = 0; first < depth; first += GROUP) {
       const RotatedGroup rotated(weights + first);
-      const float least = rotated.step<false, WEIGHT_LENGTH>();
-      if (!std::isfinite(least)) return least;
-      const uint32_t step = (load<uint32_t>(&least) + 0xffff) & 0xffff0000u;  // The next bfloat16 up.
+      float steps[2];
       int32_t quads[GROUP / 4], totals[4];
-      rotated.round<false>(load<float>(&step), quads, totals);
-      for (long quad = 0; quad < GROUP / 4; quad++) store(panel + 4 * (quad * PANEL + column), quads[quad]);
-      store<uint16_t>(panel + PANEL * GROUP + 4 * (column % LANES) + 2 * (column / LANES), step >> 16);
+      rotated.choose_steps<!NARROW_SUMS, false, WEIGHT_LENGTH>(steps);
+      if (!std::isfinite(steps[0])) return steps[0];
+      for (float& step : steps) store(&step, (load<uint32_t>(&step) + 0xffff) & 0xffff0000u);  // The next bfloat16 up.
+      rotated.round<false>(steps, quads, totals);
+      for (long run = 0; run < RUNS; run++, panel += bytes(RUN)) {
+        for (long quad = 0; quad < RUN / 4; quad++) store(panel + 4 * (quad * PANEL + column), quads[run * RUN / 4 + quad]);
+        store<uint16_t>(panel + PANEL * RUN + 4 * (column % LANES) + 2 * (column / LANES), load<uint32_t>(steps + run) >> 16);
+      }
     }
     return 1;
   }
 
-  // Scales one row's integer sums by the steps of its inputs and of a group of weights, and adds them.
-  static void add_run(const Integers (&exact)[2], float step, const char* group, Sums& sums) {
-    const Words steps = load<Words>(group + PANEL * GROUP);
+  // Scales one row's integer sums by the steps of its inputs and of the weights at `w`, and adds them.
+  static void add_run(const Integers (&exact)[2], float step, const char* w, Sums& sums) {
+    const Words steps = load<Words>(w + PANEL * RUN);
     sums[0] += as_floats(exact[0]) * (Floats)(steps << 16) * step;
     sums[1] += as_floats(exact[1]) * (Floats)(steps & 0xffff0000u) * step;
   }
 
   template <int ROWS>
   static void multiply(const Chunk* x, long depth, const char* w, Lookahead ahead, Sums* sums) {
-    for (long first = 0; first < depth; first += RUN) {
-      const char *group = w + bytes(first), *quads = group + first % GROUP * PANEL;
+    for (long run = 0; run < depth / RUN; run++, w += bytes(RUN)) {
       Integers exact[ROWS][2];
 #pragma GCC unroll 12
-      for (int row = 0; row < ROWS; row++) exact[row][0] = exact[row][1] = broadcast(&x[row].offsets[first / RUN]);
+      for (int row = 0; row < ROWS; row++) exact[row][0] = exact[row][1] = broadcast(x[row].offsets + run);
 #pragma GCC unroll 16
       for (long k = 0; k < RUN; k += 4) {
         if (k % 16 == 0) ahead.advance<16 * PANEL>();
-        const Integers left = load<Integers>(quads + k * PANEL), right = load<Integers>(quads + (k + 2) * PANEL);
+        const Integers left = load<Integers>(w + k * PANEL), right = load<Integers>(w + (k + 2) * PANEL);
 #pragma GCC unroll 12
-        for (int row = 0; row < ROWS; row++) {
-          const Integers inputs = broadcast(x[row].values + first + k);
-          add_quads(exact[row][0], left, inputs);
-          add_quads(exact[row][1], right, inputs);
-        }
+        for (int row = 0; row < ROWS; row++) add_quads(exact[row], left, right, broadcast(x[row].values + run * RUN + k));
       }
 #pragma GCC unroll 12
-      for (int row = 0; row < ROWS; row++) add_run(exact[row], x[row].steps[first / GROUP], group, sums[row]);
+      for (int row = 0; row < ROWS; row++) add_run(exact[row], x[row].steps[run], w, sums[row]);
     }
-    ahead.advance<2 * PANEL * CHUNK / GROUP>();  // For the steps.
+    ahead.advance<bytes(CHUNK) - CHUNK * PANEL>();  // For the steps.
   }
 };

@@ -34,33 +34,35 @@ class RotatedGroup {
     }
   }
 
-  // The least step at which no value is over 127 steps; nor, if `IN_PAIRS`, are the magnitudes of a pair together;
-  // nor, if there is a `LENGTH`, is the Euclidean length of a quarter over that. A NaN makes it NaN.
-  template <bool IN_PAIRS, int LENGTH>
-  float step() const {
-    Eight greatest = {}, squares[4];
+  // The least step for each half, or one for `BOTH_HALVES`, at which no value is over 127 steps; nor, if `IN_PAIRS`,
+  // are the magnitudes of a pair together; nor, if there is a `LENGTH`, is the Euclidean length of a quarter over that.
+  template <bool BOTH_HALVES, bool IN_PAIRS, int LENGTH>
+  void choose_steps(float (&steps)[2]) const {
+    Eight greatest[4], squares[4];
 #pragma GCC unroll 4
     for (int quarter = 0; quarter < 4; quarter++) {
       const Eight a = values[2 * quarter], b = values[2 * quarter + 1];
-      greatest = larger(greatest, IN_PAIRS ? magnitude(a) + magnitude(b) : larger(magnitude(a), magnitude(b)));
+      greatest[quarter] = IN_PAIRS ? magnitude(a) + magnitude(b) : larger(magnitude(a), magnitude(b));
       squares[quarter] = a * a + b * b;
     }
-    Eight square = greatest * greatest * (1.f / (127 * 127));
-    if constexpr (LENGTH > 0) square = larger(square, totals(squares) * (1.f / (LENGTH * LENGTH)));
-    square = larger(square, swapped<4>(square));
-    square = larger(square, swapped<2>(square));
-    return std::sqrt(larger(square, swapped<1>(square))[0] + 1e-30f);
+    const Eight least = across(greatest, larger) * (1.f / 127);
+    Eight square = least * least;
+    if constexpr (LENGTH > 0) square = larger(square, across(squares, plus) * (1.f / (LENGTH * LENGTH)));
+    square = larger(square, swapped<1>(square));
+    if (BOTH_HALVES) square = larger(square, swapped<2>(square));
+    // A NaN has reached all the values, so it reaches both steps.
+    steps[0] = std::sqrt(square[0] + 1e-30f), steps[1] = std::sqrt(square[2] + 1e-30f);
   }
 
   // Writes 16 quads of bytes, each the value plus 128 or else `SIGNED`. A quad is two pairs. In each half of the group,
   // the quads' first pairs make one quarter and their second pairs another. Also gives each quarter's total.
   template <bool SIGNED>
-  void round(float step, void* quads, int32_t (&total)[4]) const {
+  void round(const float (&steps)[2], void* quads, int32_t (&total)[4]) const {
     constexpr float ROUNDER = 0x1.8p23f + 128;  // Adding it leaves the nearest integer, plus 128, in the lowest byte.
-    const float gain = 1 / step;
     Eight pairs[4];
 #pragma GCC unroll 2
     for (int half = 0; half < 2; half++) {
+      const float gain = 1 / steps[half];
       Eight shifted[4];
       Bits bytes = {};
 #pragma GCC unroll 4
@@ -72,7 +74,7 @@ class RotatedGroup {
       pairs[2 * half] = (shifted[0] - ROUNDER) + (shifted[1] - ROUNDER);
       pairs[2 * half + 1] = (shifted[2] - ROUNDER) + (shifted[3] - ROUNDER);
     }
-    const Whole all = __builtin_convertvector(totals(pairs), Whole);
+    const Whole all = __builtin_convertvector(across(pairs, plus), Whole);
     std::memcpy(total, &all, sizeof total);
   }
 
@@ -94,15 +96,17 @@ class RotatedGroup {
   }
 
   static Eight magnitude(Eight v) { return (Eight)((Bits)v & 0x7fffffff); }
-  static Eight larger(Eight a, Eight b) { return a > b ? a : b; }
+  static constexpr auto larger = [](Eight a, Eight b) { return a > b ? a : b; };
+  static constexpr auto plus = [](Eight a, Eight b) { return a + b; };
 
-  // The sum of each of four vectors, in lanes 0 to 3 and again in 4 to 7.
-  static Eight totals(const Eight (&v)[4]) {
-    const auto neighbours = [](Eight a, Eight b) {
-      return Eight{a[0], a[2], b[0], b[2], a[4], a[6], b[4], b[6]} + Eight{a[1], a[3], b[1], b[3], a[5], a[7], b[5], b[7]};
+  // Combines the lanes of each of four vectors. The results are in lanes 0 to 3.
+  template <class Combine>
+  static Eight across(const Eight (&v)[4], Combine combine) {
+    const auto neighbours = [combine](Eight a, Eight b) {
+      return combine(Eight{a[0], a[2], b[0], b[2], a[4], a[6], b[4], b[6]}, Eight{a[1], a[3], b[1], b[3], a[5], a[7], b[5], b[7]});
     };
     const Eight halves = neighbours(neighbours(v[0], v[1]), neighbours(v[2], v[3]));
-    return halves + swapped<4>(halves);
+    return combine(halves, swapped<4>(halves));
   }
 
   Eight values[8];
