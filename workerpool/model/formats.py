@@ -11,7 +11,7 @@ from workerpool.model.kernels import Kernels, calls, matrix
 from workerpool.model.kernels.matrix import Panels
 
 ROWS_AT_A_TIME = 128  # Of weights to round: few enough that their float32 form stays in the processor's cache.
-NARROW_INPUTS = 64  # Rounding so few inputs to 8 bits takes longer than it saves.
+NARROW = 64  # With so few inputs or outputs, rotating the inputs takes longer than 8 bits save.
 
 
 class Format(abc.ABC):
@@ -24,8 +24,8 @@ class Format(abc.ABC):
     def tolerance(self) -> float:
         """How far apart two right ways to run a part may be, relative to its result. Each rounds its inputs anew."""
 
-    def suited_to(self, dtype: torch.dtype, inputs: int) -> "Format":
-        """The format in which to store one matrix, given the type that it was saved in and its width."""
+    def suited_to(self, dtype: torch.dtype, outputs: int, inputs: int) -> "Format":
+        """The format in which to store one matrix, given the type that it was saved in and its shape."""
         return self
 
     @abc.abstractmethod
@@ -108,10 +108,10 @@ class KernelFormat(Format):
     def tolerance(self) -> float:
         return {Panels.FLOAT32: 1e-3, Panels.ROTATED_INT8: 0.2}.get(self.panels, 5e-2)
 
-    def suited_to(self, dtype: torch.dtype, inputs: int) -> Format:
+    def suited_to(self, dtype: torch.dtype, outputs: int, inputs: int) -> Format:
         if self.panels == Panels.FLOAT32 and dtype == torch.bfloat16:
             return KernelFormat(self.kernels, Panels.BFLOAT16)  # Widened as it is read: exact, in half the memory.
-        if self.panels == Panels.ROTATED_INT8 and inputs <= NARROW_INPUTS:
+        if self.panels == Panels.ROTATED_INT8 and min(outputs, inputs) <= NARROW:
             return KernelFormat(self.kernels, Panels.INT16)
         return self
 

@@ -39,7 +39,7 @@ class Placement:
         others = checkpoint.parameters - table * (1 if language.tied else 2) - layers  # A second table is never loaded.
 
         def size(weights: int, format: Format) -> int:
-            return weights * format.suited_to(saved, 1024).packed_bytes(1024, 1024) >> 20
+            return weights * format.suited_to(saved, 1024, 1024).packed_bytes(1024, 1024) >> 20
 
         return table * saved.itemsize + size(layers, self.quantised or self.format) + size(others, self.format)
 

@@ -63,7 +63,7 @@ class Weights:
     def product(self, name: str, saved: list[Tensor], weight: Callable[[], Tensor], bias: Tensor) -> Linear:
         """A module for x @ weight().T + bias. `weight` rearranges the `saved` tensors, unless the cache has them."""
         inputs = sum(tensor.numel() for tensor in saved) // len(bias)
-        format = self._format.suited_to(saved[0].dtype, inputs)
+        format = self._format.suited_to(saved[0].dtype, len(bias), inputs)
         size = format.packed_bytes(len(bias), inputs)
         return format.linear(self._store(f"{name}.{format.name}", size, lambda: format.pack(weight())), bias, inputs)
 

@@ -156,7 +156,7 @@ class LongFormFamily(Family[LongFormSequence]):
 
     def codec(self, slots: Tensor, latent: Tensor, control: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """-> each row's control token and PCM [rows, 1 + samples], its next input, and its codec's state"""
-        samples, embedding, state = self.model.decode(latent, self.slots.codec_state[slots])
+        samples, embedding, state = self.model.decode(latent, self.slots.codec_state.index_select(0, slots))
         framed = control == Control.FRAME
         inputs = torch.where(framed[:, None], embedding, self.model.control_embeddings[control])
         control = torch.where(framed & ~samples.isfinite().all(1), NOT_FINITE, control)

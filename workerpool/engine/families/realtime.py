@@ -160,7 +160,7 @@ class RealtimeFamily(Family[RealtimeSequence]):
     def audio(self, sequences: list[RealtimeSequence]) -> list[bytes | None]:
         latents = torch.stack([torch.stack(sequence.pending) for sequence in sequences])  # [rows, frames, latent]
         slots = torch.tensor([sequence.slot for sequence in sequences], device=latents.device)
-        samples, state = self.model.decode(latents, self.slots.codec_state[slots])
+        samples, state = self.model.decode(latents, self.slots.codec_state.index_select(0, slots))
         pcm, finite = to_pcm(samples).cpu().numpy(), samples.isfinite().all(1).tolist()
         self.slots.codec_state.index_copy_(0, slots, state)
         return [row.tobytes() if is_finite else None for row, is_finite in zip(pcm, finite, strict=True)]

@@ -2,7 +2,7 @@
 
 #include "arithmetic.h"
 
-constexpr long PAGE = 4096;
+constexpr long STREAM_BYTES = 16 * 1024;  // That each stream of the lookahead reads before they all move on.
 constexpr long CACHED_BYTES = 256 * 1024;  // Of a block's inputs: what surely stays in the second-level cache.
 
 long Matrix::columns() const { return round_up(outputs, PANEL); }
@@ -103,7 +103,7 @@ class Product {
   Lookahead lookahead(const char* panel, Range inputs, long k, long tiles) const {
     const long pace = ceil_div(Lookahead::BYTES, tiles);
     const auto at = [&](long input) { return (uintptr_t)panel + Arithmetic::bytes(input); };
-    if (inputs.size() == depth) return {at(k) + Lookahead::STREAMS * PAGE, PAGE, pace};
+    if (inputs.size() == depth) return {at(k) + Lookahead::STREAMS * STREAM_BYTES, STREAM_BYTES, pace};
     return {at(k + CHUNK < inputs.end ? k + CHUNK : depth + inputs.first), LINE, pace};
   }
 

@@ -60,14 +60,17 @@ struct Rotated : OnVectors {
 
   static constexpr long bytes(long depth) { return depth / RUN * PANEL * (RUN + 2); }
 
+  // In three passes, so that the groups overlap in the processor.
   static void convert(const float* x, long depth, Chunk& chunk) {
+    RotatedGroup groups[CHUNK / GROUP];
+    float all_steps[CHUNK / GROUP][2];
+    for (long i = 0; i < depth / GROUP; i++) groups[i].rotate(x + i * GROUP);
+    // vpmaddubsw saturates unless a pair of inputs times 255 fits in 16 bits.
+    for (long i = 0; i < depth / GROUP; i++) groups[i].choose_steps<!NARROW_SUMS, NARROW_SUMS, INPUT_LENGTH>(all_steps[i]);
     for (long first = 0; first < depth; first += GROUP) {
-      const RotatedGroup rotated(x + first);
-      float steps[2];
+      const auto& steps = all_steps[first / GROUP];
       int32_t totals[4];
-      // vpmaddubsw saturates unless a pair of inputs times 255 fits in 16 bits.
-      rotated.choose_steps<!NARROW_SUMS, NARROW_SUMS, INPUT_LENGTH>(steps);
-      rotated.round<true>(steps, chunk.values + first, totals);
+      groups[first / GROUP].round<true>(steps, chunk.values + first, totals);
       std::copy_n(steps, RUNS, chunk.steps + first / RUN);
       if (NARROW_SUMS) {
         uint16_t offsets[4];
@@ -81,7 +84,8 @@ struct Rotated : OnVectors {
 
   static float pack(const float* weights, long depth, long column, char* panel) {
     for (long first = 0; first < depth; first += GROUP) {
-      const RotatedGroup rotated(weights + first);
+      RotatedGroup rotated;
+      rotated.rotate(weights + first);
       float steps[2];
       int32_t quads[GROUP / 4], totals[4];
       rotated.choose_steps<!NARROW_SUMS, false, WEIGHT_LENGTH>(steps);

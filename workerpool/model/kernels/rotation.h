@@ -15,7 +15,7 @@ constexpr long GROUP = 64;
 class RotatedGroup {
  public:
   // A Hadamard transform. Some signs are flipped first, or it would gather the values' mean into an outlier.
-  explicit RotatedGroup(const float* x) {
+  void rotate(const float* x) {
 #pragma GCC unroll 8
     for (int i = 0; i < 8; i++) {
       Eight v = load<Eight>(x + 8 * i) * (signs(i) / 8);
