@@ -34,6 +34,7 @@ class Speaker(msgspec.Struct, frozen=True):
 class Script(msgspec.Struct, frozen=True):
     speakers: list[Speaker]  # Only those who speak; `Turn.speaker` is an index into this.
     passages: list[Passage]
+    warnings: list[str] = []  # Sentences for the caller, about what may be a mistake.
 
 
 class _Block(NamedTuple):
