@@ -103,7 +103,7 @@ def main() -> int:
     parser.add_argument("--whisper", default="openai/whisper-base", help="hub name or folder")
     parser.add_argument("--limit", type=float, default=10, help="exit 1 at this many percent or more (default: 10)")
     args = parser.parse_args()
-    lines = decode_text(args.file.read_bytes()).splitlines() if args.file else SENTENCES
+    lines = decode_text(args.file.read_bytes())[0].splitlines() if args.file else SENTENCES
     ask(args.url, "/ready")
     whisper, errors, total = Whisper(args.whisper), 0, 0
     for sentence, voice in zip(filter(whisper.words, lines), itertools.cycle(args.voice.split(","))):
