@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from workerpool.audio.folder import Kind
+from workerpool.audio.names import canonical
 from workerpool.audio.prompts import load_prompt
 from workerpool.audio.samples import MAX_SAMPLE_BYTES, load_sample, needs_decoder
 from workerpool.audio.waiting import shared_future, wait_for
@@ -99,7 +100,8 @@ class VoiceCache:
             data = _read(file)
             if hashlib.sha256(data).digest() != entry.content:
                 entry.expires = 0  # It has changed meanwhile.
-            entry.outcome = load_prompt(file.stem, data) if kind == "prompt" else _recording(file.stem, data, bundled)
+            name = canonical(file.stem)
+            entry.outcome = load_prompt(name, data) if kind == "prompt" else _recording(name, data, bundled)
         except (TTSError, OSError) as error:
             entry.outcome = copy.copy(error)  # Without the traceback, which holds the data.
         except Exception:  # Whatever went wrong, nobody may be left waiting.

@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
@@ -16,6 +16,7 @@ import regex
 import soundfile
 from filelock import FileLock
 
+from workerpool.audio.names import canonical
 from workerpool.audio.samples import Samples
 from workerpool.audio.staging import staged, sweep
 from workerpool.errors import InvalidRequest, NameTaken, SetupError
@@ -47,6 +48,7 @@ class VoiceFolder:
     """The folder's voices of one kind.
 
     Names are looked up in the listing, never joined to a path, unless they pass as new names.
+    They are given and returned in canonical form, whichever form the files have.
     """
 
     def __init__(self, path: Path, kind: Kind) -> None:
@@ -58,16 +60,15 @@ class VoiceFolder:
 
     def files(self, name: str) -> list[Path]:
         """The samples that bear this name, with the one that counts first."""
-        files = [file for found, file in self._samples(name) if found == name]
+        files = _composed_first(file for found, file in self._samples(name) if found == name)
         return sorted(files, key=lambda file: (self._extensions.index(file.suffix[1:].lower()), file.suffix.swapcase()))
 
     def old_versions(self, name: str) -> list[Path]:
         """The subfolders that hold what was displaced under this name. Each is a voice folder itself."""
         # An unreadable subfolder is an error, or a removal would leave old versions behind unseen.
-        if not (self.path / _REPLACED).is_dir() or name not in os.listdir(self.path / _REPLACED):  # noqa: PTH208
-            return []
-        home = self.path / _REPLACED / name
-        versions = [each for each in sorted(home.iterdir()) if _VERSION.fullmatch(each.name)] if home.is_dir() else []
+        entries = (self.path / _REPLACED).iterdir() if (self.path / _REPLACED).is_dir() else ()
+        homes = [home for home in entries if canonical(home.name) == name and home.is_dir()]
+        versions = sorted(each for home in homes for each in home.iterdir() if _VERSION.fullmatch(each.name))
         return [version for version in versions if VoiceFolder(version, self._kind)._belongings(name)]
 
     def write(self, name: str, data: bytes, consent: str, replace: bool) -> Path | None:
@@ -89,6 +90,8 @@ class VoiceFolder:
                 if file in old and not _is_same(file, sample):
                     self._repoint_links(file, sample)
                     file.unlink()
+            for file in self._named(name + self._consent_suffix)[1:]:
+                file.unlink()
         return version
 
     def delete(self, name: str) -> int:
@@ -99,7 +102,7 @@ class VoiceFolder:
                 # The one that counts goes last, or another would be heard in between.
                 for file in reversed(VoiceFolder(folder, self._kind)._belongings(name)):
                     file.unlink(missing_ok=True)
-            for folder in [*versions, versions[0].parent, self.path / _REPLACED] if versions else []:
+            for folder in [*versions, *{each.parent for each in versions}, self.path / _REPLACED] if versions else []:
                 with suppress(OSError):  # It also holds other files.
                     folder.rmdir()
         return len(versions)
@@ -114,20 +117,21 @@ class VoiceFolder:
             log.warning("Only the bundled voices are there: cannot read %r (%s)", str(self.path), error.strerror)
 
     def _samples(self, prefix: str = "") -> Iterator[tuple[str, Path]]:
-        for entry in [entry for entry in _listing(self.path) if entry.startswith(prefix)]:
+        for entry in [entry for entry in _listing(self.path) if canonical(entry).startswith(prefix)]:
             name, _, extension = entry.rpartition(".")
             is_sample = (
                 name and extension.lower() in self._extensions and not name.startswith(".") and _is_unicode(name)
             )
             if is_sample and os.path.isfile(file := self.path / entry):  # noqa: PTH113 (never raises)
-                yield name, file
+                yield canonical(name), file
 
     def _belongings(self, name: str) -> list[Path]:
         """The consent statement and the samples, and whatever else has their place, such as a broken link."""
         files, sample, statement = self.files(name), self._sample_file(name), self._consent_file(name)
         if os.path.lexists(sample) and not any(_is_same(sample, file) for file in files):
             files.append(sample)
-        return [statement, *files] if os.path.lexists(statement) else files
+        others = self._named(name + self._consent_suffix)[1:]
+        return [statement, *others, *files] if os.path.lexists(statement) else files
 
     def _repoint_links(self, old: Path, new: Path) -> None:
         """A link in the folder is another name for a voice, so it follows the replacement."""
@@ -138,10 +142,17 @@ class VoiceFolder:
                 link.symlink_to(new.name)
 
     def _sample_file(self, name: str) -> Path:
-        return self.path / f"{name}.{self._extensions[0]}"
+        return self._place(f"{name}.{self._extensions[0]}")
 
     def _consent_file(self, name: str) -> Path:
-        return self.path / f"{name}{self._consent_suffix}"
+        return self._place(name + self._consent_suffix)
+
+    def _place(self, entry: str) -> Path:
+        """A file that is there keeps the form of its name, so that it is replaced in one step."""
+        return next(iter(self._named(entry)), self.path / entry)
+
+    def _named(self, entry: str) -> list[Path]:
+        return _composed_first(self.path / each for each in _listing(self.path) if canonical(each) == entry)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -161,6 +172,10 @@ def _listing(folder: Path) -> list[str]:
         return os.listdir(folder)  # noqa: PTH208 (faster)
     except OSError:
         return []
+
+
+def _composed_first(files: Iterable[Path]) -> list[Path]:
+    return sorted(files, key=lambda file: (canonical(file.name) != file.name, file.name))
 
 
 def _is_same(one: Path, other: Path) -> bool:

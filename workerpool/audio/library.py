@@ -9,6 +9,7 @@ from pathlib import Path
 from workerpool.audio import official
 from workerpool.audio.cache import VoiceCache
 from workerpool.audio.folder import KINDS, Kind, VoiceFolder, check_entry, name_taken, wav_of
+from workerpool.audio.names import canonical
 from workerpool.audio.prompts import check_fit, load_prompt
 from workerpool.audio.samples import load_sample
 from workerpool.audio.staging import sweep
@@ -99,7 +100,7 @@ class VoiceLibrary:
 
     def get(self, name: str) -> Voice:
         """It may wait for a download or a decoder: see `waiting.without_waiting`."""
-        model, kinds = self._model, self._kinds
+        name, model, kinds = canonical(name), self._model, self._kinds
         for kind in kinds:
             if voice := self._stored(name, kind):
                 self._check(voice, kind)
@@ -128,6 +129,7 @@ class VoiceLibrary:
 
         Returns the subfolder to which the files that it displaced were moved, if there were any.
         """
+        name = canonical(name)
         check_entry(name, consent)
         if not replace and (self._is_pinned(name) or self._is_built_in(name)):
             raise name_taken(name)
@@ -148,6 +150,7 @@ class VoiceLibrary:
 
     def remove(self, name: str, kind: Kind | None = None) -> None:
         """Only one kind goes, old versions and all: the one given, the model's, or the one that the name has."""
+        name = canonical(name)
         wanted = [self._folders[each] for each in ([kind] if kind else self._kinds)]
         folders = [each for each in wanted if each.files(name)] or [each for each in wanted if each.old_versions(name)]
         if self._is_pinned(name) or (folders and name == self.default_name and not self._is_built_in(name)):
@@ -205,6 +208,7 @@ class VoiceLibrary:
 
     def _load_default(self, default: str) -> str:
         file = Path(os.path.expanduser(default)).absolute()  # noqa: PTH111 (never raises)
+        default = canonical(default)
         kinds = [kind for kind in KINDS if self._folders[kind].files(default)]
         if not kinds and not self._is_built_in(default):
             if not file.exists():
