@@ -82,6 +82,7 @@ def test_code_pages(encoding, text):
         ("cp1252", "It holds 5 m³."),
         ("cp1252", "Perché è così?"),
         ("macintosh", "It’s the café."),
+        ("utf-8", "A \x1b[1mterminal\x1b[0m code."),
         ("utf-16-le", "Hi"),
         ("utf-16-be", "Привет"),
     ],
