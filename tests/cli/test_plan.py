@@ -181,6 +181,7 @@ def setting(line):
         (BOX, setting("batch_per_worker = 0"), "settings: batch_per_worker: Expected `int` >= 1"),
         (BOX, setting("colour = 1"), "settings: Unknown option 'colour'"),
         (BOX, setting('voices = "voices"'), "settings: voices is read on other hosts"),
+        (BOX, setting('lexicon = "words.json"'), "settings: lexicon is read on other hosts"),
         (BOX, setting(r'model = "a\nb"'), "without control characters"),
         (BOX, {"[settings]": "[settings"}, "it is not TOML"),
     ],

@@ -142,3 +142,11 @@ def test_the_key_stays_out_of_the_unit(unit, monkeypatch, capsys):
     assert unit() == text
     assert "sesame" not in text
     assert setting(text, "LoadCredential") == ["api_key:/etc/workerpool/key"]
+
+
+def test_the_service_can_read_its_lexicon(unit, tmp_path, monkeypatch):
+    monkeypatch.setattr("workerpool.cli.systemd.HIDDEN_FOLDERS", [tmp_path])
+    monkeypatch.chdir(tmp_path)
+    text = unit("--lexicon", "words.json")
+    assert f"--lexicon={tmp_path}/words.json" in setting(text, "ExecStart")[0]
+    assert setting(text, "BindReadOnlyPaths") == [f"{tmp_path}/words.json"]

@@ -84,7 +84,7 @@ def render_server_unit(
         command,
         environment=environment,
         api_key_file=api_key_file,
-        reads=[*reads, Path(settings.model), Path(settings.voice or "")],
+        reads=[*reads, Path(settings.model), Path(settings.voice or ""), Path(settings.lexicon or "")],
         writes=[Path(settings.voices)] if settings.voices else [],
         links=[*linked_from(Path(settings.model)), *linked_from(Path(settings.voices or ""))],
         groups=groups,

@@ -57,6 +57,8 @@ def _is_group(name: str) -> bool:
 def _with_absolute_paths(settings: Settings) -> Settings:
     """The service starts in a folder of its own. `model` and `voice` are paths only if they exist."""
     paths = {"voices": settings.voices_folder} if settings.voices else {}
+    if settings.lexicon:
+        paths["lexicon"] = expand_home(settings.lexicon)
     if os.path.isdir(model := expand_home(settings.model)):  # noqa: PTH112 (never raises)
         paths["model"] = model
     if os.path.isfile(voice := expand_home(settings.voice or "")):  # noqa: PTH113

@@ -66,9 +66,9 @@ def common_settings(topology: Topology) -> tuple[Settings, HttpSettings]:
         of_http = {name: value for name, value in given.items() if name in HttpSettings.__struct_fields__}
         settings = Settings.checked(policy=topology.policy, **{name: given[name] for name in given.keys() - of_http})
         http = convert_flags(of_http, HttpSettings)
-        for name in "model", "voice", "voices":
+        for name in "model", "voice", "voices", "lexicon":
             path = getattr(settings, name) or "/"
-            if path.startswith((".", "~")) or (name == "voices" and not path.startswith("/")):
+            if path.startswith((".", "~")) or (name in ("voices", "lexicon") and not path.startswith("/")):
                 raise SetupError(f"{name} is read on other hosts, by another user; give an absolute path")
     listeners = {f"fronts.{name}": topology.listens_on(front) for name, front in topology.fronts.items()}
     listeners |= {"proxy": topology.binds(topology.proxy)} if topology.proxy else {}
