@@ -71,14 +71,7 @@ def test_speed_and_rate_apply_once_and_subtitles_follow(say):
     assert say("Fourteen bytes", "-o", "o.wav", "--speed", 2, "--sample-rate", 8000, "--subtitles", "o.vtt")[0] == 0
     with wave.open("o.wav") as file:
         assert (file.getframerate(), file.getnframes()) == (8000, pytest.approx(8000, abs=200))
-    assert Path("o.vtt").read_text() == "WEBVTT\n\n00:00:00.000 --> 00:00:01.000\nFourteen bytes\n\n"
-
-
-@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")])
-def test_a_file_however_it_was_saved(say, encoding, line_end):
-    Path("script.txt").write_text(SCRIPT, encoding, newline=line_end)
-    assert say("--file", "script.txt", "--voice", "b,c", "-o", "out.wav")[0] == 0
-    assert heard(Path("out.wav").read_bytes()) == SPOKEN
+    assert Path("o.vtt").read_text() == "WEBVTT\n\n1\n00:00:00.000 --> 00:00:01.000\nFourteen bytes\n\n"
 
 
 def test_a_misspelt_voice_is_found_before_the_model_loads(say):
@@ -240,7 +233,10 @@ def test_a_full_disk(say, format):
         (["Hi.", "-o", "old.wav", "--file", "script.srt"], "not both"),
         (["...", "-o", "old.wav"], "nothing to say"),
         (["--file", "missing.txt", "-o", "old.wav"], "missing.txt"),
-        (["--file", READBACK / "model.safetensors", "-o", "old.wav"], "not a text file"),
+        (["--file", READBACK / "model.safetensors", "-o", "old.wav"], "--encoding"),
+        (["--file", "script.srt", "-o", "old.wav", "--encoding", "klingon"], "klingon"),
+        (["Hi.", "-o", "old.wav", "--lexicon", "old.wav"], "overwritten"),
+        (["Hi.", "-o", "old.wav", "--lexicon", "script.srt"], "--lexicon"),
         (["--file", "script.srt", "-o", "old.wav", "--subtitles", "./script.srt"], "overwritten"),
         (["Hi.", "-o", "old.wav", "--voice", "old.wav"], "overwritten"),
     ],

@@ -1,8 +1,9 @@
 """A running server, as `say` and `voices` reach it with --url."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import aiohttp
 import msgspec
@@ -12,6 +13,8 @@ from workerpool.errors import NO_WORKER_FREE, InvalidRequest, SetupError, TTSErr
 from workerpool.loadtest.calling import TIMEOUT, base_address, complaint, key_headers
 from workerpool.settings import doc
 
+T = TypeVar("T")
+
 
 class Busy(TTSError):
     """The server did nothing with the request, because it has other work."""
@@ -20,6 +23,15 @@ class Busy(TTSError):
 class Remote(msgspec.Struct, frozen=True):
     url: Annotated[str | None, doc("Use the server at this address.")] = None
     api_key: Annotated[str | None, doc("That server's key.")] = None
+
+    def ask(self, method: str, path: str, answer: type[T], **body: Any) -> T:
+        """A JSON reply, for a caller with no event loop."""
+
+        async def ask() -> T:
+            async with self.call(method, path, **body) as reply:
+                return msgspec.json.decode(await reply.read(), type=answer)
+
+        return asyncio.run(ask())
 
     @contextlib.asynccontextmanager
     async def call(self, method: str, path: str, **body: Any) -> AsyncIterator[aiohttp.ClientResponse]:

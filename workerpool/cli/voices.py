@@ -1,36 +1,25 @@
 """`workerpool voices`: the voice library, in a folder here or on a server."""
 
 import argparse
-import asyncio
 import os
 from pathlib import Path
-from typing import Annotated, TypeVar
-from urllib.parse import quote
+from typing import Annotated
 
-import aiohttp
 import msgspec
 
 from workerpool.audio import MAX_SAMPLE_BYTES, VoiceLibrary
-from workerpool.audio.folder import KINDS, Kind, check_entry
+from workerpool.audio.folder import KINDS
 from workerpool.cli.flags import add_flags, settings_from, variable_of
 from workerpool.cli.remote import Remote
+from workerpool.cli.remote_library import ServersLibrary
 from workerpool.errors import SetupError
-from workerpool.http.voices import Voices
 from workerpool.settings import Settings, doc
 
-ROUTE = "/v1/audio/voices"
 _ENGINE_FLAGS = set(Settings.__struct_fields__) - {"voices"}
-
-T = TypeVar("T")
 
 
 class Adding(msgspec.Struct, frozen=True):
     no_replace: Annotated[bool, doc("Refuse a name that is taken.")] = False
-
-
-class _Changed(msgspec.Struct):
-    id: str
-    replaced: str | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     if remote.url and args.kind:
         raise SetupError("--kind is for a folder here; a server uses the kind that its model takes")
     folder = settings_from(args, Settings, skip=_ENGINE_FLAGS).voices_folder
-    library = _ServersLibrary(remote) if remote.url else VoiceLibrary(folder)
+    library = ServersLibrary(remote) if remote.url else VoiceLibrary(folder)
     match args.action:
         case "add":
             replace = not settings_from(args, Adding).no_replace
@@ -86,27 +75,3 @@ def _read_sample(path: Path) -> bytes:
             return file.read(MAX_SAMPLE_BYTES + 1)  # Enough for the library to see that it is too large.
     except OSError as error:
         raise SetupError(f"Cannot read the sample {str(path)!r}: {error.strerror}.") from None
-
-
-class _ServersLibrary:
-    def __init__(self, remote: Remote) -> None:
-        self._remote = remote
-
-    def names(self, _kind: Kind | None) -> list[str]:
-        return [voice.name for voice in self._ask("GET", ROUTE, Voices).voices]
-
-    def add(self, name: str, data: bytes, consent: str, replace: bool) -> str | None:
-        check_entry(name, consent)
-        form = aiohttp.FormData({"name": name, "consent": consent, "replace": str(replace).lower()})
-        form.add_field("audio_sample", data, filename="sample")
-        return self._ask("POST", ROUTE, _Changed, form).replaced
-
-    def remove(self, name: str, _kind: Kind | None) -> None:
-        self._ask("DELETE", f"{ROUTE}/{quote(name, safe='', errors='surrogateescape')}", _Changed)
-
-    def _ask(self, method: str, path: str, answer: type[T], form: aiohttp.FormData | None = None) -> T:
-        async def ask() -> T:
-            async with self._remote.call(method, path, data=form) as reply:
-                return msgspec.json.decode(await reply.read(), type=answer)
-
-        return asyncio.run(ask())

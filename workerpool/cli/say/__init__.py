@@ -14,27 +14,34 @@ import msgspec
 from workerpool.audio import Encoding, format_of
 from workerpool.cli.flags import add_flags, given, refuse_flags, settings_from, variable_of
 from workerpool.cli.remote import Remote
+from workerpool.cli.remote_library import ServersLibrary
 from workerpool.cli.say import subtitles
 from workerpool.cli.say.output import Output, has_content, writing
-from workerpool.cli.say.recording import Recording
+from workerpool.cli.say.recording import Recording, standard_output
 from workerpool.cli.say.sources import Outcome, speak_here, speak_there
 from workerpool.errors import SetupError, TooLarge, TTSError
 from workerpool.options import MAX_TEXT_BYTES, Options
 from workerpool.pool import Pool
+from workerpool.pool.preview import Preview, usual_seconds
 from workerpool.settings import Settings, doc
 from workerpool.text import Script, decode_text, parse_script
+from workerpool.text.lexicon import read_lexicon
 
 REQUEST_FLAGS = ("voice", "seed", "speed", "sample_rate", "max_seconds", "cfg_scale", "ddpm_steps")
+_NOT_FOR_THE_ENGINE = (*REQUEST_FLAGS, "lexicon")
 MAX_FILE_BYTES = 4 * MAX_TEXT_BYTES + 4  # As UTF-32.
 WORTH_COMPILING = 2_000  # Characters. A shorter text is spoken before a compiler would be done.
 
 
 class Say(msgspec.Struct, frozen=True):
     file: Annotated[str | None, doc("Read the text from this file; `-` is standard input.")] = None
+    encoding: Annotated[str | None, doc("The encoding of that file, such as cp1252. Default: detected.")] = None
     output: Annotated[str | None, doc("The audio file to write; `-` is standard output.")] = None
     format: Annotated[str | None, doc("Audio format. Default: by the extension, or wav on standard output.")] = None
     subtitles: Annotated[str | None, doc("Also write this .srt or .vtt file.")] = None
+    lexicon: Annotated[str | None, doc("A JSON file that maps words to how they are said.")] = None
     no_normalize: Annotated[bool, doc("Hand each turn to the model exactly as typed.")] = False
+    dry_run: Annotated[bool, doc("Print who would say what, as JSON, and make no audio.")] = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,26 +51,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, Say)
     add_flags(parser, Options, "speech", skip=set(Options.__struct_fields__) - set(REQUEST_FLAGS))
     add_flags(parser, Remote, "on a server")
-    add_flags(parser, Settings, "engine, without --url", skip=REQUEST_FLAGS)
+    add_flags(parser, Settings, "engine, without --url", skip=_NOT_FOR_THE_ENGINE)
 
 
 def run(args: argparse.Namespace) -> int:
     say, remote = settings_from(args, Say), settings_from(args, Remote)
     os.environ.pop(variable_of("api_key"), None)  # Workers inherit the environment.
     output = _checked_output(say, given(args, "voice"))
-    values = {name: given(args, name) for name in REQUEST_FLAGS}
-    asked = Options.checked(values | {"text": _text(args.words, say.file), "normalize": not say.no_normalize})
+    text, warnings = _text(args.words, say)
+    values = {name: given(args, name) for name in REQUEST_FLAGS} | {"text": text, "normalize": not say.no_normalize}
+    values["lexicon"] = read_lexicon(say.lexicon) if say.lexicon else None
+    if remote.url:
+        refuse_flags(args, Settings, "is for a local engine; drop it, or drop --url", skip=_NOT_FOR_THE_ENGINE)
+        pool, asked = None, Options.checked(values, lambda: ServersLibrary(remote).names(None))
+    else:
+        pool, asked = _local(args, values, piped=say.output == "-")
     encoding = Encoding(say.format or (format_of(output) if output else "wav"), asked.sample_rate, asked.speed)
     script = parse_script(asked.text, asked.voice, normalize=asked.normalize)
+    for warning in *warnings, *script.warnings:
+        _tell(warning)
+    if say.dry_run:
+        preview = pool.preview(asked) if pool else _servers_preview(remote, asked)
+        preview.warnings[:0] = warnings
+        with writing("standard output"), standard_output() as file:
+            file.write(msgspec.json.format(msgspec.json.encode(preview)) + b"\n")
+        return 0
+
     # Encoding happens here in either case, as only a file that can seek gets its true length.
     options = msgspec.structs.replace(asked, format="pcm", sample_rate=None, speed=1.0, stream=True)
     recording = Recording(output, encoding, min(_expected_seconds(script), options.max_seconds or float("inf")))
-
-    if remote.url:
-        refuse_flags(args, Settings, "is for a local engine; drop it, or drop --url", skip=REQUEST_FLAGS)
-        speech = speak_there(remote, options, recording.write, _tell)
+    if pool:
+        speech = speak_here(pool, options, recording.write, recording.tell)
     else:
-        speech = speak_here(*_local(args, options, piped=output is None), recording.write, recording.tell)
+        speech = speak_there(remote, options, recording.write, _tell)
     try:
         with recording:
             outcome = asyncio.run(_until_signalled(speech))
@@ -86,13 +106,13 @@ def run(args: argparse.Namespace) -> int:
 
 def _checked_output(say: Say, voice: str | None) -> Path | None:
     """A run can take hours, so find out now whether its results can be kept. None is standard output."""
-    if not say.output:
+    if not say.output and not say.dry_run:
         raise SetupError("Name the audio file with -o, as in `-o speech.wav`; `-o -` is standard output.")
-    if say.output == "-" and sys.stdout.isatty():
+    if say.output == "-" and not say.dry_run and sys.stdout.isatty():
         raise SetupError("Standard output is a terminal; pipe it to a player, or give -o a file.")
     if say.subtitles is not None and Path(say.subtitles).suffix.lower() not in subtitles.EXTENSIONS:
         raise SetupError("--subtitles: end the name in .srt or .vtt")
-    taken = {os.path.realpath(name) for name in (say.file, voice) if name}
+    taken = {os.path.realpath(name) for name in (say.file, say.lexicon, voice) if name}
     for name in filter(None, (None if say.output == "-" else say.output, say.subtitles)):
         path = Path(os.path.realpath(name))
         if str(path) in taken:
@@ -107,14 +127,16 @@ def _checked_output(say: Say, voice: str | None) -> Path | None:
                 raise SetupError(f"Cannot replace {name!r} safely: its folder is read-only; choose another place.")
         except OSError as error:
             raise SetupError(f"Cannot write {name!r}: {error.strerror}.") from None
-    return None if say.output == "-" else Path(say.output)
+    return Path(say.output) if say.output and say.output != "-" else None
 
 
-def _text(words: list[str], file: str | None) -> str:
+def _text(words: list[str], say: Say) -> tuple[str, list[str]]:
+    """With the warnings from reading it."""
+    file = say.file
     if words and file:
         raise SetupError("Give the text or --file, not both.")
     if words and words != ["-"]:
-        return " ".join(words)
+        return " ".join(words), []
     if not words and not file and sys.stdin.isatty():
         raise SetupError("Give the text to speak: as an argument, with --file, or on standard input.")
     try:
@@ -124,22 +146,28 @@ def _text(words: list[str], file: str | None) -> str:
         raise SetupError(f"--file: cannot read {file!r}: {error.strerror}.") from None
     if len(data) > MAX_FILE_BYTES:
         raise TooLarge("The text is over 1 MiB; split it into parts.")
-    return decode_text(data)
+    return decode_text(data, say.encoding)
 
 
 def _expected_seconds(script: Script) -> float:
-    return sum(part.pause + sum(subtitles.usual_seconds(turn.text) for turn in part.turns) for part in script.passages)
+    return sum(part.pause + sum(usual_seconds(turn.text) for turn in part.turns) for part in script.passages)
 
 
-def _local(args: argparse.Namespace, options: Options, *, piped: bool) -> tuple[Pool, Options]:
+def _local(args: argparse.Namespace, values: dict[str, Any], *, piped: bool) -> tuple[Pool, Options]:
     """A pool for one caller, who may take their time. Here a lone voice may be a file."""
-    suited = {"batch_per_worker": 1, "reader_timeout": 1e9, "no_compile": len(options.text) < WORTH_COMPILING}
+    suited = {"batch_per_worker": 1, "reader_timeout": 1e9, "no_compile": len(values["text"]) < WORTH_COMPILING}
     changes: dict[str, Any] = {name: value for name, value in suited.items() if given(args, name) is None}
-    if isinstance(options.voice, str) and os.path.isfile(options.voice):  # noqa: PTH113 (never raises)
-        changes["voice"] = options.voice
-    settings = msgspec.structs.replace(settings_from(args, Settings, skip=REQUEST_FLAGS), **changes)
+    if is_file := os.path.isfile(values["voice"] or ""):  # noqa: PTH113 (never raises)
+        changes["voice"] = values["voice"]
+    settings = msgspec.structs.replace(settings_from(args, Settings, skip=_NOT_FOR_THE_ENGINE), **changes)
     pool = Pool(settings, warn_if_slow=piped)  # A file cannot stutter.
-    return pool, msgspec.structs.replace(options, voice=pool.library.default_name) if "voice" in changes else options
+    if is_file:
+        return pool, msgspec.structs.replace(Options.checked(values | {"voice": None}), voice=pool.library.default_name)
+    return pool, Options.checked(values, pool.library.names)
+
+
+def _servers_preview(remote: Remote, options: Options) -> Preview:
+    return remote.ask("POST", "/v1/audio/script", Preview, json=msgspec.to_builtins(options))
 
 
 async def _until_signalled(speech: Coroutine[Any, Any, Outcome]) -> Outcome | signal.Signals:
@@ -167,11 +195,11 @@ async def _until_signalled(speech: Coroutine[Any, Any, Outcome]) -> Outcome | si
 def _write_subtitles(path: Path, script: Script, outcome: Outcome, speed: float) -> None:
     if any(caption.text is None for caption in outcome.captions):
         _tell(f"The model's marks do not match the turns, so times in {path} are estimated.")
-    cues = subtitles.cues(script, outcome.captions, whole=outcome.ending == "stop")
+    turns = subtitles.timed_turns(script, outcome.captions, whole=outcome.ending == "stop")
     output = Output(path)
     try:
         with writing(str(path)), output.open() as file:
-            file.write(subtitles.render(cues, path.suffix.lower(), speed).encode())
+            file.write(subtitles.render(turns, path.suffix.lower(), speed).encode())
     except TTSError:
         output.discard()
         raise

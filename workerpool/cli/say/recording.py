@@ -73,7 +73,7 @@ class Recording:
     def write(self, pcm: bytes) -> None:
         with writing(self.name):
             if not self._open:
-                file = self._output.open() if self._output else _standard_output()
+                file = self._output.open() if self._output else standard_output()
                 self._open = file, FileEncoder(self._encoding, file)
             file, encoder = self._open
             encoder.write(pcm)
@@ -93,7 +93,7 @@ class _AppendOnly(io.BufferedWriter):
         return False
 
 
-def _standard_output() -> BinaryIO:
+def standard_output() -> BinaryIO:
     """After `>>`, a header that was written again would land at the end."""
     raw = io.FileIO(sys.stdout.fileno(), "w", closefd=False)
     return _AppendOnly(raw) if fcntl.fcntl(raw, fcntl.F_GETFL) & os.O_APPEND else io.BufferedWriter(raw)

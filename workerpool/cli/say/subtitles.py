@@ -1,32 +1,29 @@
-"""Subtitles: a cue for each turn, timed by the model's own marks where they match the turns."""
+"""Subtitles: turns are timed by the model's own marks where those match, and then cut into cues."""
 
 import bisect
 import html
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
+import pysubs2
 import regex
 
+from workerpool.cli.say.layout import lay_out
 from workerpool.pool.jobs import Caption
+from workerpool.pool.preview import usual_seconds
 from workerpool.text import Script
-from workerpool.text.breaks import split_turn
 
 EXTENSIONS = (".srt", ".vtt")
-LETTERS_A_SECOND = 15
 
-_SYLLABLE = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\d]")
-# SRT has no escapes. An invisible joiner keeps players from taking text for a tag or for a cue's times.
-_SRT_MARKUP = regex.compile(r"(?<=<)(?=[\w/])|(?<=\{)(?=\\|\w:)|(?<=--)(?=>)")
+# An invisible joiner keeps text from being taken for markup. pysubs2 obeys escapes such as \n, and cannot quote them.
+_VTT_MARKUP = regex.compile(r"(?<=\\)(?=[hnNp])")
+# SRT has no way to quote what players take for a tag or for a cue's times.
+_SRT_MARKUP = regex.compile(rf"{_VTT_MARKUP.pattern}|(?<=<)(?=[\w/])|(?<=\{{)(?=\\|\w:)|(?<=--)(?=>)")
 
 _Line = tuple[str | None, str | None]  # Who says it, and what.
 
 
-def usual_seconds(text: str) -> float:
-    """Roughly how long a text takes to say."""
-    return (len(text) + 1 + 2 * len(_SYLLABLE.findall(text))) / LETTERS_A_SECOND
-
-
-def cues(script: Script, captions: Sequence[Caption], *, whole: bool) -> list[Caption]:
+def timed_turns(script: Script, captions: Sequence[Caption], *, whole: bool) -> list[Caption]:
     """Captions that have their text are kept. The turns between them share the time of those that have none."""
     lines: list[_Line] = [
         (script.speakers[turn.speaker].label, turn.text) for passage in script.passages for turn in passage.turns
@@ -36,7 +33,7 @@ def cues(script: Script, captions: Sequence[Caption], *, whole: bool) -> list[Ca
     at = 0  # The first line that has no cue yet.
     for run, following in itertools.zip_longest(runs, runs[1:]):
         if run[0].text is not None:
-            result += (cue for caption in run for cue in _shortened(caption))
+            result += run
             at = _skip(run, lines, at)
         elif following:
             ends_script = whole and following is runs[-1]
@@ -48,19 +45,19 @@ def cues(script: Script, captions: Sequence[Caption], *, whole: bool) -> list[Ca
     return result
 
 
-def render(cues: Sequence[Caption], extension: str, speed: float) -> str:
-    named = len({cue.speaker for cue in cues}) > 1
-    blocks = ["WEBVTT\n\n"] if extension == ".vtt" else []
-    for number, cue in enumerate(cues, 1):
-        times = f"{_clock(cue.start / speed)} --> {_clock(cue.end / speed)}"
-        text = _one_line(cue.text)
-        if extension == ".vtt":
-            voice = f"<v {html.escape(cue.speaker or '', quote=False)}>" if named else ""
-            blocks.append(f"{times}\n{voice}{html.escape(text, quote=False)}\n\n")
-        else:
-            text = _SRT_MARKUP.sub("\u2060", f"{cue.speaker}: {text}" if named else text)
-            blocks.append(f"{number}\n{times.replace('.', ',')}\n{text}\n\n")
-    return "".join(blocks)
+def render(turns: Sequence[Caption], extension: str, speed: float) -> str:
+    named, vtt = len({turn.speaker for turn in turns}) > 1, extension == ".vtt"
+    markup = _VTT_MARKUP if vtt else _SRT_MARKUP
+    file = pysubs2.SSAFile()
+    for turn in turns:
+        speaker, words = (markup.sub("\u2060", _one_line(text)) for text in (turn.speaker, turn.text))
+        for cue in _cues(turn, f"{speaker}: " if named and not vtt else "", words):
+            text = cue.text or ""
+            if vtt:
+                text = (f"<v {html.escape(speaker, quote=False)}>" if named else "") + html.escape(text, quote=False)
+            start, end = (round(1000 * seconds / speed) for seconds in (cue.start, cue.end))
+            file.append(pysubs2.SSAEvent(start, end, text.replace("\n", r"\N")))
+    return file.to_string(extension.removeprefix("."), keep_ssa_tags=True)  # Or it drops any text in braces.
 
 
 def _one_line(text: str | None) -> str:
@@ -68,10 +65,12 @@ def _one_line(text: str | None) -> str:
     return " ".join((text or "").split())
 
 
-def _shortened(caption: Caption) -> Iterable[Caption]:
-    """A model with one speaker marks only the end of a whole turn, which may be minutes long."""
-    pieces = list(split_turn(_one_line(caption.text)))
-    return _spread([(caption.speaker, piece) for piece in pieces], [caption]) if len(pieces) > 1 else [caption]
+def _cues(turn: Caption, label: str, words: str) -> Iterator[Caption]:
+    """The model marks only the end of a turn, so its cues share its time by their length. The label takes none."""
+    texts = ["\n".join(lines) for lines in lay_out(label + words, len(label))]
+    spoken: list[_Line] = [(turn.speaker, text if number else text[len(label) :]) for number, text in enumerate(texts)]
+    for text, timed in zip(texts, _spread(spoken, [turn]), strict=True):
+        yield Caption(timed.start, timed.end, turn.speaker, text)
 
 
 def _skip(captions: list[Caption], lines: list[_Line], at: int) -> int:
@@ -118,8 +117,3 @@ def _spread(lines: list[_Line], spans: list[Caption]) -> Iterator[Caption]:
 
 def _seconds(captions: list[Caption]) -> float:
     return sum(caption.end - caption.start for caption in captions)
-
-
-def _clock(seconds: float) -> str:
-    minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
