@@ -1,12 +1,13 @@
 """The options of one request. Every route and the Python API validate through here."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta
 
+from workerpool.audio.names import canonical, split_names
 from workerpool.errors import InvalidRequest, TooLarge
 from workerpool.settings import CfgScale, Steps, doc
 from workerpool.units import MAX_SECONDS
@@ -15,6 +16,7 @@ MAX_TEXT_BYTES = 2**20
 SEEDS = 2**32
 
 MaxSeconds = Annotated[float, Meta(ge=0.134, le=MAX_SECONDS)]  # From one frame.
+Listed = Callable[[], Collection[str]]  # Gives the names in the voice library.
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,11 +39,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         doc("Stop after this much audio, before `speed` applies. Default: a guard worked out from the text."),
     ] = None
     normalize: Annotated[bool, doc("False hands each turn to the model exactly as typed.")] = True
+    lexicon: Annotated[
+        dict[str, str] | None, doc("An object from whole words to how they are said. It adds to the server's.")
+    ] = None
     n: Annotated[int, Meta(ge=1, le=8), doc("Takes, with seeds counting up from `seed`.")] = 1
     response: Annotated[Literal["audio", "json"], doc("`json` gives base64 takes with segment times.")] = "audio"
 
     @classmethod
-    def checked(cls, values: Mapping[str, Any]) -> Self:
+    def checked(cls, values: Mapping[str, Any], listed: Listed = tuple) -> Self:
         """Build from JSON values or from the strings of a query or form. A null is the default."""
         for name in values:
             if name not in cls.__struct_fields__:
@@ -51,7 +56,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         if "text" not in given:
             raise InvalidRequest("Give the text to speak.", param="text")
         if isinstance(given.get("voice"), str):
-            given["voice"] = _voice_from_string(given["voice"])
+            given["voice"] = _voice_from_string(given["voice"], listed)
+        if isinstance(given.get("lexicon"), str):
+            given["lexicon"] = _lexicon_from_string(given["lexicon"])
         try:
             return msgspec.convert(given, cls, strict=False)
         except msgspec.ValidationError as error:
@@ -81,11 +88,22 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             raise InvalidRequest("A JSON reply cannot be streamed; drop stream or response.", param="stream")
 
 
-def _voice_from_string(voice: str) -> object:
+def _voice_from_string(voice: str, listed: Listed) -> object:
+    """A file's name can hold a comma or start with a bracket, and it works as it is listed."""
     voice = voice.strip()
     if voice.startswith(("[", "{")):
         try:
             return msgspec.json.decode(voice)
         except (msgspec.DecodeError, RecursionError, UnicodeEncodeError) as error:
-            raise InvalidRequest(f"voice starts like JSON but is not: {error}.", param="voice") from None
-    return [name.strip() for name in voice.split(",")] if "," in voice else voice or None
+            known = listed()
+            if canonical(split_names(voice, known)[0]) not in known:
+                raise InvalidRequest(f"voice starts like JSON but is not: {error}.", param="voice") from None
+    return split_names(voice, listed()) if "," in voice else voice or None
+
+
+def _lexicon_from_string(lexicon: str) -> object:
+    try:
+        return msgspec.json.decode(lexicon) if lexicon.strip() else None
+    except (msgspec.DecodeError, RecursionError, UnicodeEncodeError) as error:
+        wanted = 'Give lexicon as a JSON object, such as {"SQL": "sequel"}, and not as the name of a file'
+        raise InvalidRequest(f"{wanted}: {error}.", param="lexicon") from None

@@ -205,4 +205,5 @@ class TTSServer:
         for name, fixed in {"stream": stream, "n": 1, "response": "audio"}.items():
             if options.setdefault(name, fixed) != fixed:
                 raise InvalidRequest(f"{name} is for HTTP. Here, call submit() or stream() for each take.", param=name)
-        return pool.submit(pool.prepare(Options.checked(options)), patient=self._settings.queue_timeout is None)[0]
+        prepared = pool.prepare(Options.checked(options, pool.library.names))
+        return pool.submit(prepared, patient=self._settings.queue_timeout is None)[0]

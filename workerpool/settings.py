@@ -83,6 +83,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     policy: Annotated[Literal["least_loaded", "round_robin"], doc("Which worker gets a job.")] = "least_loaded"
     voices: Annotated[str | None, doc("Folder of the voice library. Default: the user's data folder.")] = None
     voice: Annotated[str | None, doc("Default voice: a name or a file. Default: a bundled voice.")] = None
+    lexicon: Annotated[str | None, doc("A JSON file that maps words to how they are said, for every request.")] = None
     max_queue: Annotated[Amount, doc("Most waiting requests; past it, 429.")] = 256
     queue_timeout: Annotated[
         Seconds | None,

@@ -87,7 +87,7 @@ def test_the_ways_that_clients_write_a_form():
         b'\r\n--a b\r\nContent-Disposition: form-data; name="three"\r\n\r\n\r\n--a b--'
     )
     parts = parts_of(body, 'multipart/form-data; charset=utf-8; boundary="a b"')
-    assert parts == [("one", b"\r\n--a\r\n\r\n"), ("two", b""), ("three", b"")]
+    assert parts == [("one", b"\r\n--a\r\n\r\n", None), ("two", b"", None), ("three", b"", None)]
 
 
 @pytest.mark.parametrize("encoding", ["br", "zstd", "gzip, gzip"])

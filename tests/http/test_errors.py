@@ -94,11 +94,11 @@ def test_the_longest_texts_fit(stage):
 def test_long_scripts_hold_up_only_each_other(stage, monkeypatch):
     prepare, release, waiting = stage.pool.prepare, threading.Event(), []
 
-    def slowly(options):
+    def slowly(options, lexicon):
         if len(options.text) > 100:
             waiting.append(options)
             release.wait()
-        return prepare(options)
+        return prepare(options, lexicon)
 
     monkeypatch.setattr(stage.pool, "prepare", slowly)
     try:
@@ -111,7 +111,7 @@ def test_long_scripts_hold_up_only_each_other(stage, monkeypatch):
 
 
 def test_a_fault_of_ours_shows_nothing_private(stage, monkeypatch, caplog):
-    monkeypatch.setattr(stage.pool, "prepare", lambda options: {}[options.text])
+    monkeypatch.setattr(stage.pool, "prepare", lambda options, _: {}[options.text])
     reply = stage.tts(secret := "Zanzibar")
     assert reply.headers["X-Request-Id"] in problem(reply, 500)["message"]
     assert "KeyError" in caplog.text

@@ -11,6 +11,7 @@ from workerpool.pool.dispatcher import Dispatcher
 from workerpool.pool.prepared import prepare
 from workerpool.pool.supervisor import Supervisor, plan_workers
 from workerpool.settings import Settings
+from workerpool.text.lexicon import Lexicon
 
 LONG_FORM = Capabilities(context=65_536, speakers=4, voices="recordings", steps=10, cfg_scale=1.3, turn_positions=20)
 # Like the Realtime model, but with the bundled recordings for voices.
@@ -59,7 +60,7 @@ class Puppets:
 
     def submit_takes(self, text="Hi.", final=True, patient=False, **options):
         options = Options.checked({"text": text, **options})
-        prepared = prepare(options, self.library, self.supervisor.model, self.settings)
+        prepared = prepare(options, self.library, Lexicon(), self.supervisor.model, self.settings)
         takes = [Request(prepared, take, "id", self.now, self, final=final) for take in range(options.n)]
         for take in takes:
             take.patient = patient

@@ -1,8 +1,7 @@
 """A request's options, out of its query string and its body."""
 
 import codecs
-import contextlib
-import re
+import functools
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import parse_qsl
@@ -12,7 +11,7 @@ from aiohttp import hdrs, web
 
 from workerpool.errors import InvalidRequest
 from workerpool.http.bodies import read_body
-from workerpool.http.front import FRONT
+from workerpool.http.front import CALL, FRONT
 from workerpool.http.multipart import MAX_FIELDS, parts_of
 from workerpool.options import MAX_TEXT_BYTES
 from workerpool.text import decode_text
@@ -21,8 +20,6 @@ MAX_BODY_BYTES = 8 * MAX_TEXT_BYTES  # JSON can take six bytes to write one.
 TEXT_TOO_LARGE = "The body is over 8 MiB; split the text into parts of at most 1 MiB."
 
 _FORM = "application/x-www-form-urlencoded"
-# Python's other codecs are not character sets, and some take quadratic time.
-_CHARSET = re.compile(r"utf|iso|cp|gb|big5|shift|euc|koi|mac|tis|ascii")
 
 Pairs = Iterable[tuple[str, Any]]
 
@@ -33,16 +30,19 @@ async def read_options(request: web.Request) -> dict[str, Any]:
     pairs = await front.parse(len(query), _form, query.encode(errors="surrogateescape"))
     if body := await read_body(request, MAX_BODY_BYTES, TEXT_TOO_LARGE):
         if request.content_type == "multipart/form-data":
-            pairs += await front.parse(len(body), _multipart, body, request.headers[hdrs.CONTENT_TYPE])
+            read = functools.partial(_multipart, body, request.headers[hdrs.CONTENT_TYPE])
         else:
-            kind = request.content_type if hdrs.CONTENT_TYPE in request.headers else None
-            pairs += await front.parse(len(body), _body, body, kind, request.charset)
+            read = functools.partial(
+                _body, body, request.content_type if hdrs.CONTENT_TYPE in request.headers else None
+            )
+        fields, request[CALL].warnings = await front.parse(len(body), read, request.charset)
+        pairs += fields
     return merge(pairs)
 
 
 async def read_json(request: web.Request) -> dict[str, Any]:
     body = await read_body(request, MAX_BODY_BYTES, TEXT_TOO_LARGE)
-    return await request.app[FRONT].parse(len(body), json_object, body)
+    return await request.app[FRONT].parse(len(body), _json, body, request.charset)
 
 
 def json_object(data: bytes | str) -> dict[str, Any]:
@@ -59,39 +59,55 @@ def merge(pairs: Pairs) -> dict[str, Any]:
         if name not in values:
             values[name] = value
         elif name == "voice" and isinstance(value, str) and isinstance(values[name], str):
-            values[name] += f",{value}"
+            values[name] += f",\n{value}"  # The line end keeps two names from matching one that has a comma.
         elif value != values[name]:
             raise InvalidRequest(f"{name[:50]!r} is given twice; keep one.", param=name[:50])
     return values
 
 
-def _multipart(body: bytes, content_type: str) -> Pairs:
-    return [(name, _text(part, None)) for name, part in parts_of(body, content_type)]
+def _multipart(body: bytes, content_type: str, charset: str | None) -> tuple[Pairs, list[str]]:
+    pairs: list[tuple[str, str]] = []
+    warnings: list[str] = []
+    for part in parts_of(body, content_type):
+        try:
+            text, guessed = decode_text(part.data, part.charset or charset)
+        except InvalidRequest as error:
+            error.param = part.name[:50]
+            raise
+        pairs.append((part.name, text))
+        warnings += guessed
+    return pairs, list(dict.fromkeys(warnings))
 
 
-def _body(body: bytes, kind: str | None, charset: str | None) -> Pairs:
+def _body(body: bytes, kind: str | None, charset: str | None) -> tuple[Pairs, list[str]]:
     # `curl -d '{...}'` calls its JSON a form.
     if (kind or "").endswith(("/json", "+json")) or (kind in (None, _FORM) and body.lstrip().startswith(b"{")):
-        return json_object(body).items()
+        return _json(body, charset).items(), []
     if kind == _FORM:
-        return _form(body)
+        return _form(body, charset), []
     if kind is None or kind.startswith("text/"):
-        return [("text", _text(body, charset))]
+        text, warnings = decode_text(body, charset)
+        return [("text", text)], warnings
     raise InvalidRequest("Send the body as application/json, a form or text/plain, and say which in Content-Type.")
 
 
-def _form(data: bytes) -> list[tuple[str, Any]]:
+def _json(body: bytes, charset: str | None) -> dict[str, Any]:
+    """JSON is UTF-8 unless it says otherwise, so nothing is guessed."""
+    return json_object(decode_text(body, charset)[0] if charset else body)
+
+
+def _form(data: bytes, charset: str | None = None) -> list[tuple[str, Any]]:
+    def text(field: str) -> str:
+        sent = field.encode("latin-1")
+        return decode_text(sent, charset)[0] if charset else sent.decode()
+
     try:
-        return list(parse_qsl(data.decode(), keep_blank_values=True, errors="strict", max_num_fields=MAX_FIELDS))
+        # Latin-1 has a character for each byte, so it carries them through unchanged.
+        fields = parse_qsl(
+            data.decode("latin-1"), keep_blank_values=True, encoding="latin-1", max_num_fields=MAX_FIELDS
+        )
+        return [(text(name), text(value)) for name, value in fields]
     except UnicodeDecodeError:
         raise InvalidRequest("The query or form is not UTF-8; percent-encode the text's UTF-8 bytes.") from None
     except ValueError:
         raise InvalidRequest(f"The query or form has over {MAX_FIELDS} fields; write & in a text as %26.") from None
-
-
-def _text(data: bytes, charset: str | None) -> str:
-    """In the stated character set, else in UTF-8, else as a file saved by any editor."""
-    with contextlib.suppress(LookupError, ValueError):
-        if _CHARSET.match(codec := codecs.lookup(charset or "utf-8").name):
-            return data.decode(codec).removeprefix("\ufeff")
-    return decode_text(data)

@@ -19,7 +19,9 @@ from workerpool.http.settings import HttpSettings
 from workerpool.options import Options
 from workerpool.pool import Pool, Prepared, Request
 from workerpool.pool.pool import new_request_id
+from workerpool.pool.preview import Preview, preview_of
 from workerpool.pool.streams import encoded_async
+from workerpool.text.lexicon import Lexicon
 
 log = logging.getLogger("workerpool")
 
@@ -35,6 +37,7 @@ class Call:
     id: str = field(default_factory=new_request_id)
     arrived: float = field(default_factory=time.monotonic)
     accepted: bool = False  # From then on the pool logs and counts it.
+    warnings: list[str] = field(default_factory=list)  # From reading its body.
 
     @property
     def headers(self) -> dict[str, str]:
@@ -71,10 +74,18 @@ class Front:
         """Run a parser, inline if its input is small."""
         return await self._scripts.run(function, *args) if size > LONG_TEXT else function(*args)
 
-    async def prepare(self, values: Mapping[str, Any]) -> Prepared:
-        size = sum(len(value) for value in values.values() if isinstance(value, str | list | dict))
-        lane = self._scripts if size > LONG_TEXT else self.quick
-        return await run_with_voices(lane, lambda: self.pool.prepare(Options.checked(values)))
+    async def prepare(self, values: Mapping[str, Any], lexicon: Lexicon | None = None) -> Prepared:
+        return await self._with_options(values, lambda options: self.pool.prepare(options, lexicon))
+
+    async def preview(self, values: Mapping[str, Any]) -> Preview:
+        """It refuses what `speaking` would, except for want of room."""
+        self.check_open()
+        with self.working():
+            return await self._with_options(values, lambda options: preview_of(self.pool.prepare(options)))
+
+    async def _with_options(self, values: Mapping[str, Any], function: Callable[[Options], T]) -> T:
+        lane = self._scripts if sum(map(_size, values.values())) > LONG_TEXT else self.quick
+        return await run_with_voices(lane, lambda: function(Options.checked(values, self.pool.library.names)))
 
     def submit(self, prepared: Prepared, call: Call, *, in_session: bool = False, final: bool = True) -> list[Request]:
         """A WebSocket's text is accepted work already, so neither a drain nor a long queue ends it."""
@@ -120,6 +131,13 @@ class Front:
             self.pool.metrics.refused(error.code)
             option = f" option={error.param}" if error.param in Options.__struct_fields__ else ""
             log.info("request=%s outcome=refused status=%d code=%s%s", call.id, error.status, error.code, option)
+
+
+def _size(value: object) -> int:
+    """Roughly an option's characters."""
+    if isinstance(value, dict) and len(value) <= LONG_TEXT:
+        return sum(len(key) + (len(item) if isinstance(item, str) else 1) for key, item in value.items())
+    return len(value) if isinstance(value, str | list | dict) else 0
 
 
 FRONT = web.AppKey("front", Front)

@@ -14,6 +14,7 @@ from workerpool.http.replies import Takes
 from workerpool.http.voices import UPLOAD_FIELDS, AddedVoice, Voices
 from workerpool.options import Options
 from workerpool.pool.pool import Health
+from workerpool.pool.preview import Preview
 
 routes = web.RouteTableDef()
 
@@ -42,8 +43,8 @@ async def openapi(_: web.Request) -> web.Response:
 
 @functools.cache
 def _document() -> Schema:
-    types = Options, Takes, Health, AddedVoice, Voices, Failure
-    (options, takes, health, voice, voices, failure), schemas = msgspec.json.schema_components(
+    types = Options, Takes, Preview, Health, AddedVoice, Voices, Failure
+    (options, takes, preview, health, voice, voices, failure), schemas = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
     fields = schemas["Options"]["properties"]
@@ -58,7 +59,9 @@ def _document() -> Schema:
     audio = {format.content_type: _BINARY for format in FORMATS.values()} | _json(takes)
     forms = dict.fromkeys(("application/json", "application/x-www-form-urlencoded", "multipart/form-data"), options)
     query = [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
-    tts = operation("Speak a text or a script", audio, forms | {"text/plain": _STRING}, parameters=query)
+    bodies = forms | {"text/plain": _STRING}
+    tts = operation("Speak a text or a script", audio, bodies, parameters=query)
+    script = operation("Show who would say what, and make no audio", _json(preview), bodies, parameters=query)
     speech = operation(
         "OpenAI's speech API", audio | {"text/event-stream": _STRING}, _json({"$ref": "#/components/schemas/Speech"})
     )
@@ -75,6 +78,7 @@ def _document() -> Schema:
         "security": [{"key": []}, {}],
         "paths": {
             "/tts": {"post": tts},
+            "/v1/audio/script": {"post": script},
             "/v1/audio/speech": {"post": speech},
             "/v1/audio/speech/stream": {"get": socket},
             "/v1/audio/voices": {

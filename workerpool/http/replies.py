@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import functools
 import itertools
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -13,7 +14,7 @@ import msgspec
 from aiohttp import web
 
 from workerpool.errors import EngineError
-from workerpool.http.front import FRONT, LONG_TEXT, Front
+from workerpool.http.front import CALL, FRONT, LONG_TEXT, Front
 from workerpool.pool import Request
 from workerpool.pool.jobs import Caption
 from workerpool.settings import doc
@@ -47,6 +48,7 @@ class Takes(msgspec.Struct):
     request_id: str
     takes: list[Take]
     stats: Stats
+    warnings: Annotated[list[str], doc("What may be a mistake in the request.")]
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ async def send_audio(request: web.Request, takes: list[Request]) -> web.StreamRe
         if prepared.options.response == "json":
             content_type = "application/json"
             long = prepared.text_bytes > LONG_TEXT  # The audio is made, so this takes a lane that refuses nobody.
-            size, chunks = await front.files.run(_as_json, saved, stats) if long else _as_json(saved, stats)
+            as_json = functools.partial(_as_json, saved, stats, [*request[CALL].warnings, *prepared.warnings])
+            size, chunks = await front.files.run(as_json) if long else as_json()
         else:
             content_type, size, chunks = prepared.encoding.content_type, saved[0].size, saved[0].chunks()
         headers = _early_headers(takes[0], content_type) | {
@@ -119,10 +122,10 @@ async def _save(front: Front, take: Request, files: contextlib.ExitStack) -> _Sa
     return _Saved(take, file, file.seek(0, 2), seconds)
 
 
-def _as_json(saved: list[_Saved], stats: Stats) -> tuple[int, Iterable[bytes]]:
+def _as_json(saved: list[_Saved], stats: Stats, warnings: list[str]) -> tuple[int, Iterable[bytes]]:
     """The document's size and pieces. It is encoded with empty audio, which is then filled in from the files."""
     takes = [Take(b"", s.take.seed, s.seconds, s.take.finish_reason, s.take.captions) for s in saved]
-    hollow = msgspec.json.encode(Takes(saved[0].take.request_id, takes, stats))
+    hollow = msgspec.json.encode(Takes(saved[0].take.request_id, takes, stats, warnings))
     opening = b'{"audio":"'  # No string holds this, as its quotes would be escaped.
     head, *tails = hollow.split(opening)
 

@@ -4,6 +4,7 @@ import msgspec
 from aiohttp import hdrs, web
 
 from workerpool.audio import MAX_SAMPLE_BYTES, VoiceLibrary
+from workerpool.audio.names import canonical
 from workerpool.errors import InvalidRequest
 from workerpool.http.bodies import continue_later, read_body
 from workerpool.http.errors import json_reply
@@ -56,7 +57,7 @@ async def add_voice(request: web.Request) -> web.Response:
 
 
 def _add(library: VoiceLibrary, body: bytes, content_type: str, query: list[tuple[str, bytes]]) -> AddedVoice:
-    form = merge([*query, *parts_of(body, content_type)])
+    form = merge([*query, *((part.name, part.data) for part in parts_of(body, content_type))])
     for field in UPLOAD_FIELDS:
         if field not in form:
             raise InvalidRequest(f"{field} is missing. {_WANTED}", param=field)
@@ -65,6 +66,7 @@ def _add(library: VoiceLibrary, body: bytes, content_type: str, query: list[tupl
         replace = msgspec.convert(form.get("replace", b"true").decode(), bool, strict=False)
     except (msgspec.ValidationError, UnicodeError):
         raise InvalidRequest("Bad value for replace: use true or false.", param="replace") from None
+    name = canonical(name)  # As it will be listed.
     return AddedVoice(name, name, library.add(name, form["audio_sample"], consent, replace))
 
 

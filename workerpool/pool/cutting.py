@@ -9,6 +9,7 @@ import regex
 from workerpool.errors import InvalidRequest
 from workerpool.messages import SPARE_FRAMES, Capabilities, Turn, Voice
 from workerpool.text.breaks import last_lesser_break, sentence_ends
+from workerpool.text.lexicon import part_of
 from workerpool.text.script import Passage
 
 # A turn that has filled this much of its job is cut at the next end of a sentence.
@@ -81,7 +82,7 @@ def _cut(turn: Turn, voice: Voice, model: Capabilities) -> Iterator[Turn]:
     while start < len(text):
         # A character takes at least one position, so twice the budget reaches well past any cut.
         end = start + _first_job_length(text[start : start + 2 * budget], budget, model)
-        yield Turn(turn.speaker, text[start:end].rstrip(" "))
+        yield part_of(turn, start, end)
         start = end + text.startswith(" ", end)
 
 

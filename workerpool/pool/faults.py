@@ -4,6 +4,7 @@ import enum
 
 from workerpool.errors import CutSpeech
 from workerpool.messages import Turn
+from workerpool.text.lexicon import as_written
 
 QUOTED_CHARACTERS = 40
 
@@ -18,7 +19,7 @@ class Fault(enum.Enum):
     def error(self, number: int, turns: list[Turn], attempts: int = 1) -> CutSpeech:
         """Passages count from 1."""
         cause, fix = self.value
-        text = " ".join(turns[0].text.split())
+        text = " ".join(as_written(turns[0]).split())
         quoted = text[:QUOTED_CHARACTERS] + "..." * (len(text) > QUOTED_CHARACTERS)
         problem = f"was not spoken whole: {cause}" + f", in the last of {attempts} attempts" * (attempts > 1)
         error = CutSpeech(f"Passage {number} ({quoted!r}) {problem}. {fix}")

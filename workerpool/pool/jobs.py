@@ -13,6 +13,7 @@ from workerpool.pool.buffers import Spool, StreamBuffer
 from workerpool.pool.cutting import cut_into_jobs
 from workerpool.pool.faults import Fault
 from workerpool.pool.prepared import Prepared
+from workerpool.text.lexicon import as_written
 from workerpool.text.script import Passage
 from workerpool.units import FRAME_SAMPLES, MAX_SECONDS, SAMPLE_BYTES, SAMPLE_RATE
 
@@ -255,7 +256,7 @@ class Jobs:
                 whole = segment.turn is not None and segment.end <= samples
                 turn = self._passages[job.passage].turns[segment.turn or 0] if whole else None
                 times = (offset + segment.start) / rate, (offset + min(segment.end, samples)) / rate
-                speaker, text = (self._labels[turn.speaker], turn.text) if turn else (None, None)
+                speaker, text = (self._labels[turn.speaker], as_written(turn)) if turn else (None, None)
                 self.captions.append(Caption(*times, speaker, text))
         self._unjoined_samples -= job.expected
         self._joined_samples += samples

@@ -17,6 +17,7 @@ from workerpool.pool.condition import Condition
 from workerpool.pool.dispatcher import Dispatcher
 from workerpool.pool.metrics import Metrics
 from workerpool.pool.prepared import Prepared, prepare
+from workerpool.pool.preview import Preview, preview_of, preview_without_model
 from workerpool.pool.process import ProcessLink
 from workerpool.pool.ray import launch_on_ray
 from workerpool.pool.request import Request, State
@@ -24,6 +25,7 @@ from workerpool.pool.supervisor import Supervisor, plan_workers
 from workerpool.pool.tracing import configured_tracer
 from workerpool.pool.worker import Launch, Link, Worker
 from workerpool.settings import Settings
+from workerpool.text.lexicon import Lexicon, read_lexicon
 from workerpool.text.script import Passage
 
 log = logging.getLogger("workerpool")
@@ -65,6 +67,7 @@ class Pool:
     def __init__(self, settings: Settings, launch: Launch | None = None, *, warn_if_slow: bool = True) -> None:
         self.settings = settings
         self.library = VoiceLibrary(settings.voices_folder, settings.voice)
+        self._lexicon = Lexicon(read_lexicon(settings.lexicon).items() if settings.lexicon else ())
         self._launch = launch or (launch_on_ray if settings.ray else ProcessLink)
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -111,9 +114,18 @@ class Pool:
         if self._tracer:
             self._tracer.close()
 
-    def prepare(self, options: Options) -> Prepared:
-        """Parse the script, load the voices and cut the jobs. It can take a while, so keep it off an event loop."""
-        return prepare(options, self.library, self.model, self.settings)
+    def prepare(self, options: Options, lexicon: Lexicon | None = None) -> Prepared:
+        """Parse the script, load the voices and cut the jobs. It can take a while, so keep it off an event loop.
+
+        `lexicon` takes the place of the server's.
+        """
+        return prepare(options, self.library, lexicon or self._lexicon, self.model, self.settings)
+
+    def preview(self, options: Options) -> Preview:
+        """What `prepare` makes of the options. It needs no workers: see `preview_without_model`."""
+        if self.model is None:
+            return preview_without_model(options, self.library, self._lexicon)
+        return preview_of(self.prepare(options))
 
     def submit(
         self,

@@ -3,13 +3,16 @@
 import secrets
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from workerpool.audio import Encoding, VoiceLibrary
 from workerpool.errors import STILL_LOADING, Unavailable
 from workerpool.messages import USUAL_FRAMES_PER_BYTE, Capabilities, Voice
 from workerpool.options import SEEDS, Options
 from workerpool.pool.cutting import check_length, cut_into_jobs
 from workerpool.settings import Settings
-from workerpool.text import parse_script
+from workerpool.text import Script, parse_script
+from workerpool.text.lexicon import Lexicon
 from workerpool.text.script import Passage
 from workerpool.units import FRAME_SECONDS
 
@@ -24,6 +27,8 @@ class Prepared:
     passages: list[Passage]  # One for each job. The first may be only a pause.
     voices: list[Voice]  # `Turn.speaker` indexes these and the labels.
     labels: list[str]
+    lexicon: Lexicon  # With the request's own entries. The passages have been through it.
+    warnings: list[str]
     seed: int
     cfg_scale: float
     steps: int
@@ -44,10 +49,19 @@ class Prepared:
         )
 
 
-def prepare(options: Options, library: VoiceLibrary, model: Capabilities | None, settings: Settings) -> Prepared:
-    encoding = Encoding(options.format, options.sample_rate, options.speed)
+def read_script(options: Options, lexicon: Lexicon, model: Capabilities | None) -> Script:
+    """Labels are found before the lexicon applies, so it cannot change who speaks."""
     split_turns = model is None or model.speakers > 1  # With one speaker, a job is one whole turn.
     script = parse_script(options.text, options.voice, normalize=options.normalize, split_turns=split_turns)
+    return msgspec.structs.replace(script, passages=lexicon.respell(script.passages))
+
+
+def prepare(
+    options: Options, library: VoiceLibrary, lexicon: Lexicon, model: Capabilities | None, settings: Settings
+) -> Prepared:
+    encoding = Encoding(options.format, options.sample_rate, options.speed)
+    lexicon = lexicon.with_entries(options.lexicon)
+    script = read_script(options, lexicon, model)
     if model is None:  # The model decides which kind of voice to load.
         raise Unavailable(STILL_LOADING)
     for name in options.voice_names:  # A misspelt name is refused even if its speaker has no line.
@@ -63,6 +77,8 @@ def prepare(options: Options, library: VoiceLibrary, model: Capabilities | None,
         passages=passages,
         voices=voices,
         labels=[speaker.label for speaker in script.speakers],
+        lexicon=lexicon,
+        warnings=script.warnings,
         seed=secrets.randbelow(SEEDS) if options.seed < 0 else options.seed,
         cfg_scale=next(
             scale for scale in (options.cfg_scale, settings.cfg_scale, model.cfg_scale) if scale is not None

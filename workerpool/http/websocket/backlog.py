@@ -5,6 +5,7 @@ import collections
 
 from workerpool.errors import TooLarge
 from workerpool.http.websocket.config import Config
+from workerpool.http.websocket.surrogates import SurrogateJoiner
 from workerpool.options import MAX_TEXT_BYTES
 from workerpool.text.breaks import sentence_ends
 
@@ -57,6 +58,7 @@ class Backlog:
     def __init__(self) -> None:
         self.replies = collections.deque[Reply]()  # The first is the one being spoken.
         self.complete = False  # `input.done` has come.
+        self._joiner = SurrogateJoiner()
 
     @property
     def open_reply(self) -> Reply | None:
@@ -64,12 +66,14 @@ class Backlog:
         return self.replies[-1] if self.replies and not self.replies[-1].complete else None
 
     def add(self, text: str, config: Config) -> None:
+        text = self._joiner.feed(text)
         if len(text.encode()) + sum(reply.waiting_bytes for reply in self.replies) > MAX_TEXT_BYTES:
             raise TooLarge("Over 1 MiB of text is waiting; send more as the audio arrives.", param="text")
         if text:
             (self.open_reply or self._new_reply(config)).add(text)
 
     def commit(self, config: Config) -> None:
+        self._joiner = SurrogateJoiner()
         (self.open_reply or self._new_reply(config)).end(committed=True)
 
     def finish(self) -> None:

@@ -66,7 +66,7 @@ class SentenceSpeaker:
         call = Call(self._config.traceparent)
         try:
             values = await run_with_voices(self._front.quick, lambda: self._dialogue.options_for(text))
-            prepared = await self._front.prepare(self._config.values | values)
+            prepared = await self._front.prepare(self._config.values | values, self._config.template.lexicon)
         except TTSError as error:
             return _Sentence(text, call, error)
         try:

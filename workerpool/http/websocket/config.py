@@ -33,6 +33,7 @@ async def read_config(front: Front, message: dict[str, Any], traceparent: str | 
     with in_their_names():
         # Trying the options on a word finds a mistake now, and has the voices loaded before the first text.
         template = await front.prepare(values | {"text": "Ready."})
+    values.pop("lexicon", None)  # The template has it, built once for all the sentences.
     # A drawn seed holds until the next config.
     return Config(
         values | {"seed": template.seed}, template, bool(incremental) and template.model.takes_pieces, traceparent

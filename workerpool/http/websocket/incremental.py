@@ -8,6 +8,7 @@ from workerpool.http.downloads import run_with_voices
 from workerpool.http.front import LONG_TEXT, Call, Front
 from workerpool.http.websocket.backlog import Reply
 from workerpool.http.websocket.outbox import Outbox
+from workerpool.http.websocket.respelling import Respeller
 from workerpool.messages import Voice
 from workerpool.pool import Prepared, Request
 from workerpool.text import ScriptStream, Settled
@@ -20,6 +21,7 @@ class IncrementalSpeaker:
         self._front, self._outbox, self._reply = front, outbox, reply
         self._template = reply.config.template
         self._script = ScriptStream(self._template.options.voice, normalize=self._template.options.normalize)
+        self._respeller = Respeller(self._template.lexicon)
         self._dialogue = reply.config.new_dialogue(front)
         self._final = False  # All the text has been parsed.
         self._fault: Exception | None = None
@@ -70,12 +72,15 @@ class IncrementalSpeaker:
         while True:
             piece = await self._reply.take(SLICES)
             self._final = not piece
-            feed = functools.partial(self._script.feed, piece, final=self._final)
+            feed = functools.partial(self._settle, piece)
             held = self._script.held
             settled = await (self._front.parse(held, feed) if held > LONG_TEXT else self._front.quick.run(feed))
             voices = await run_with_voices(self._front.quick, functools.partial(self._voices_of, settled))
             if settled.passages or self._final:
                 return settled, voices
+
+    def _settle(self, piece: str) -> Settled:
+        return self._respeller.feed(self._script.feed(piece, final=self._final), final=self._final)
 
     def _voices_of(self, settled: Settled) -> list[Voice]:
         return [self._front.pool.library.cast([self._dialogue.voice_of(who)])[0] for who in settled.speakers]

@@ -7,7 +7,6 @@ from aiohttp import WSCloseCode
 
 from workerpool.errors import InvalidRequest, QueueFull, Unavailable
 from workerpool.http.errors import drop_tracebacks, explain
-from workerpool.http.fields import json_object
 from workerpool.http.front import Call, Front
 from workerpool.http.websocket.backlog import Backlog, Reply
 from workerpool.http.websocket.by_sentence import SentenceSpeaker
@@ -15,6 +14,7 @@ from workerpool.http.websocket.config import Config, read_config
 from workerpool.http.websocket.inbox import Inbox
 from workerpool.http.websocket.incremental import IncrementalSpeaker
 from workerpool.http.websocket.outbox import Outbox
+from workerpool.http.websocket.surrogates import message_of
 
 IDLE_SECONDS = 2  # In a drain, a reply that waits this long for its next sentence is ended.
 POLL_SECONDS = 0.05
@@ -140,7 +140,7 @@ class Session:
     async def _obey(self, data: str | bytes) -> None:
         """A bad message is reported and skipped, unless what follows would be said wrongly without it."""
         try:
-            message = await self._front.parse(len(data), json_object, data)
+            message = await self._front.parse(len(data), message_of, data)
             kind = self._check(message)
         except InvalidRequest as error:
             await self._outbox.error(error, self._call)
