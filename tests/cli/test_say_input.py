@@ -109,10 +109,10 @@ def test_a_lexicon_however_it_was_saved(dry_run, encoding, form):
     ]
 
 
-def test_a_lexicon_in_a_code_page_is_a_warning():
+def test_a_lexicon_in_a_code_page_is_refused(capfd):
     Path("words.json").write_text('{"café": "kaffay"}', "cp1252")
-    done = subprocess.run([*SAY, "Hi.", "--dry_run", "--lexicon", "words.json"], capture_output=True, text=True)
-    assert (done.returncode, "'words.json' is not UTF-8" in done.stderr) == (0, True)
+    assert main(["say", "Hi.", "--dry_run", "--lexicon", "words.json"]) == 2
+    assert "UTF-8" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("here", [True, False], ids=["here", "on a server"])

@@ -5,7 +5,7 @@ import re
 import av
 import pysubs2
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from workerpool.cli.say.layout import lay_out
@@ -135,6 +135,7 @@ TYPED = st.lists(st.sampled_from(PIECES), max_size=40).map(lambda pieces: "a" + 
 
 
 @given(TYPED, TYPED)
+@example("Ann--", "Hi.")
 def test_any_text_and_label_stay_inside_their_cues(label, text):
     turns = [Caption(0, 60, label, text), Caption(60, 61, "B", "End.")]
     for extension, wanted in (".srt", f"{label}:{text}B:End."), (".vtt", f"{text}End."):

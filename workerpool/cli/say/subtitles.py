@@ -54,10 +54,15 @@ def render(turns: Sequence[Caption], extension: str, speed: float) -> str:
         for cue in _cues(turn, f"{speaker}: " if named and not vtt else "", words):
             text = cue.text or ""
             if vtt:
-                text = (f"<v {html.escape(speaker, quote=False)}>" if named else "") + html.escape(text, quote=False)
+                text = (_voice_tag(speaker) if named else "") + html.escape(text, quote=False)
             start, end = (round(1000 * seconds / speed) for seconds in (cue.start, cue.end))
             file.append(pysubs2.SSAEvent(start, end, text.replace("\n", r"\N")))
     return file.to_string(extension.removeprefix("."), keep_ssa_tags=True)  # Or it drops any text in braces.
+
+
+def _voice_tag(speaker: str) -> str:
+    """Two hyphens before the tag's end would read as the arrow between a cue's times."""
+    return f"<v {html.escape(speaker, quote=False).replace('--', '-&#45;')}>"
 
 
 def _one_line(text: str | None) -> str:
