@@ -14,7 +14,7 @@ from tests.http.sound import decoded, said
 from tests.http.stage import multipart, problem
 from tests.support import FIXTURES, heard, until
 
-CASES = json.loads((FIXTURES / "scripts.json").read_text())
+CASES = [case for name in ("scripts.json", "pasted.json") for case in json.loads((FIXTURES / name).read_text())]
 TEXT = "Café & 50% more, to the end."
 
 

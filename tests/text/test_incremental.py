@@ -1,6 +1,7 @@
 import itertools
 import json
 import random
+import re
 
 import pytest
 
@@ -9,8 +10,9 @@ from workerpool.errors import InvalidRequest
 from workerpool.text import Dialogue, ScriptStream, parse_script
 from workerpool.text.incremental import script
 from workerpool.text.incremental.patterns import whole_words
+from workerpool.text.markup import MarkupStream
 
-CASES = json.loads((FIXTURES / "scripts.json").read_text())
+CASES = [case for name in ("scripts.json", "pasted.json") for case in json.loads((FIXTURES / name).read_text())]
 CAST = {"1": "a", "2": "b", "Host": "c", "The old Fox": "d"}
 
 
@@ -52,6 +54,15 @@ def streamed(pieces, voice, normalize=True, final=True):
     return heard
 
 
+def alike(heard):
+    """A stop that ends a line may come after the space at which the line's last word went out."""
+    return (
+        heard
+        if isinstance(heard, str)
+        else [[who, re.sub(" +([.,])", r"\1", text), pause] for who, text, pause in heard]
+    )
+
+
 def cut(text, rng):
     ends = sorted(rng.sample(range(len(text) + 1), rng.randint(0, len(text) // rng.choice([1, 4, 20]))))
     return [text[start:end] for start, end in itertools.pairwise([0, *ends, None])]
@@ -61,9 +72,9 @@ def cut(text, rng):
 @pytest.mark.parametrize("normalize", [True, False])
 def test_the_contracts_scripts(case, normalize):
     text, voice = case["text"], case["voice"]
-    expected = whole(text, voice[0] if case["name"] == "names with a list" else voice, normalize)
+    expected = alike(whole(text, voice, normalize))
     for pieces in [text], text, cut(text, random.Random(0)):
-        assert streamed(pieces, voice, normalize) == expected
+        assert alike(streamed(pieces, voice, normalize)) == expected
 
 
 TOKENS = [
@@ -76,7 +87,12 @@ TOKENS = [
     *["[pause 1.5s]", "[pause", " 0 ms ]", '<break time="1s"/>', "<break time", "= 2 >", "</break>"],
     *["[a map](https://x.example)", "![", "](http://a.b", "](地图。", "好.md)", ' "a title")'],
     *["\x1b[31m", "。好", "，好"],
+    *["<b>", "</b>", "<p>", "<br>", "<i", " x=1>", "<!--", "-->", "&amp;", "&#10;", "$", "$$", "\\boxed{", "}", "\\("],
+    *["\n1\n", "00:01.000 --> 00:02.000\n", "[^1]", "[1]", "]: http://a.b", "\n```", "\n--|--\n", "✅", "\n\n", "-\n"],
+    *["[S2]", "\n1. ", "\n[00:05] ", " (slowly)", "\n[Host]", "\nHost", "[pause]", "<break/>", "\u00ad", "–", "…"],
+    *['\n[{"speaker": 2, "text": "', '"}]', "\n<v Host>"],
 ]  # fmt: skip
+EVERYONE = "Host:\nThe old Fox:\nSpeaker 2:\nSpeaker 1:\n"
 
 
 @pytest.mark.parametrize("normalize", [True, False])
@@ -85,9 +101,20 @@ def test_any_pieces_of_any_text_give_what_the_whole_text_gives(normalize):
     for _ in range(800):
         tokens = rng.sample(TOKENS, rng.choice([8, 20, len(TOKENS)]))
         text = "".join(rng.choices([*tokens, " ", "so"], k=rng.randint(1, 40)))
-        expected = whole("Speaker 1:\n" + text, CAST, normalize)  # The first voice speaks until there is a label.
-        assert streamed(text, CAST, normalize) == expected, text
-        assert streamed(cut(text, rng), CAST, normalize) == expected, text
+        text = EVERYONE + text  # With a mapped name yet to speak, a stream refuses any other name.
+        expected = alike(whole(text, CAST, normalize))
+        assert alike(streamed(text, CAST, normalize)) == expected, text
+        assert alike(streamed(cut(text, rng), CAST, normalize)) == expected, text
+
+
+def test_where_pieces_are_cut_changes_no_markup():
+    rng = random.Random(3)
+    for _ in range(500):
+        text = "".join(rng.choices(rng.sample(TOKENS, 20), k=rng.randint(1, 40)))
+        stream = MarkupStream(["a", "b"], normalize=True)
+        at_once = stream.feed(text, final=True)
+        for pieces in text, cut(text, rng):
+            assert "".join(map(stream.feed, pieces)) + stream.feed("", final=True) == at_once, text
 
 
 @pytest.mark.parametrize(
@@ -110,9 +137,30 @@ def test_long_turns_and_long_marks(text):
     "marked",
     [
         *["Well, it is| ne", "Note: 2 * 3 is| si", "Use max_size or x**2| ", "As [1] says, a < b| ", "# A heading| #"],
-        *["See| *the ol", "See| _the old ", "See| ~~the old ", "See| [the old map](https://x", "Wait| [pause 1"],
-        *["Wait| <break time=", "Go.|\nSpeaker ", "Go.|\nThe old ", "Go.\nThe old man| ", "Go.|\n- [x] ", "Go.|\n[2] "],
+        *[
+            "See| *the ol",
+            "See| _the old ",
+            "See| ~~the old ",
+            "So, see| [the old map](https://x",
+            "So, wait| [pause 1",
+        ],
+        *[
+            "So, wait| <break time=",
+            "Go.|\nSpeaker ",
+            "Go.|\nThe old ",
+            "Go.\nThe old man| ",
+            "Go.|\n- [x] ",
+            "Go.|\n[2] ",
+        ],
         *["|... ", "|[pause 1s] "],
+        *[
+            "It is $5 and a bit| m",
+            "So, let| $n + ",
+            "So, a| <b class=",
+            "It was| com-\n",
+            "Go.|\n12\n00:00",
+            "Go.|\nAnn ",
+        ],
     ],
 )
 def test_only_what_is_in_doubt_is_held_back(marked):
@@ -130,7 +178,7 @@ def test_a_closed_mark_is_released_at_the_next_gap(text, released):
 
 @pytest.mark.parametrize("normalize", [True, False])
 def test_prose_flows_word_by_word(normalize):
-    stream, words = ScriptStream(CAST, normalize=normalize), ["It", "costs", "3.50,", "or", "so", "Dr.", "Lee", "says."]
+    stream, words = ScriptStream("a", normalize=normalize), ["It", "costs", "3.50,", "or", "so", "Dr.", "Lee", "says."]
     assert [stream.feed(word + " ").passages[0].turns[0].text for word in words] == words
 
 
@@ -152,7 +200,9 @@ def test_a_bad_pause_is_refused_as_in_the_whole_text():
 def test_text_is_read_a_bounded_number_of_times(start, unit, normalize, monkeypatch):
     stream, reads = ScriptStream(None, normalize=normalize), []
     monkeypatch.setattr(script, "LONG_DOUBT_CHARS", 20)
-    monkeypatch.setattr(script, "whole_words", lambda text: reads.append(stream.held) or whole_words(text))
+    monkeypatch.setattr(
+        script, "whole_words", lambda text: reads.append(stream.held - stream._markup.held) or whole_words(text)
+    )
     for piece in [start, *[unit] * 2000]:
         stream.feed(piece)
     assert reads

@@ -1,18 +1,19 @@
 import itertools
 import json
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support import FIXTURES
 from workerpool.errors import InvalidRequest
 from workerpool.messages import Turn
 from workerpool.text import is_speakable, parse_script
 from workerpool.text.breaks import MAX_TURN_CHARS
+from workerpool.text.markup import without_markup
 from workerpool.text.script import Passage
 
-CASES = json.loads((Path(__file__).parents[1] / "fixtures" / "scripts.json").read_text())
+CASES = [case for name in ("scripts.json", "pasted.json") for case in json.loads((FIXTURES / name).read_text())]
 
 
 def letters(text):
@@ -40,7 +41,8 @@ def test_case(case):
     prompt = "\n".join(text for _, text in says(script))
     assert all(wanted in prompt for wanted in case.get("has", []))
     assert not any(unwanted in prompt for unwanted in case.get("never", []))
-    assert sum(passage.pause for passage in script.passages) == case.get("silence", 0)
+    if "silence" in case:
+        assert sum(passage.pause for passage in script.passages) == case["silence"]
 
 
 def spoken(text, voice="a", **options):
@@ -53,6 +55,8 @@ def spoken(text, voice="a", **options):
         *["Speaker 2:", "speaker2 :", "\t SPEAKER   2：", "**Speaker 2:**", "**Speaker 2**:", "__Speaker 2:__"],
         *["Speaker\u00a02:", "\u200eSpeaker ２：", "- Speaker 2:", "### Speaker 2:", "Speaker #2:", "SPEAKER_02:"],
         *["[2]", "[S2]", "[s2]:", "**[2]**", "[Speaker 2]", "[Speaker 2]:", "\x1b[1;32mSpeaker 2:"],
+        *["🎙️ **Speaker 2:**", "`Speaker 2`:", "Speaker 2 (Finn):", "Finn (Speaker 2):", "[00:09] [S2]", "3. [2]:"],
+        *["[S2] (slowly):", "[Speaker 2:]", "<v Speaker 2>"],
     ],
 )
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\u2028"])
@@ -103,6 +107,10 @@ def test_casting(text, voice, speakers):
         ("x", {"1": "a", "Speaker 1": "b"}, "voice", "two voices"),
         ("x", {" ": "a"}, "voice", "cannot be a label"),
         ("x [pause 30.5s]", "a", "text", "0 to 30 s"),
+        ("x [pause 31]", "a", "text", "0 to 30 s"),
+        ("x [pause:99]", "a", "text", "0 to 30 s"),
+        ("x [pause 100s]", "a", "text", "0 to 30 s"),
+        ("x [pause 30001]", "a", "text", "0 to 30 s"),
         ("x [pause -1s]", "a", "text", "0 to 30 s"),
         pytest.param(f"x [pause {'9' * 5000}ms]", "a", "text", "0 to 30 s", id="endless pause"),
         pytest.param("x" + "[pause 30s]" * 1441, "a", "text", "12 hours", id="too many pauses"),
@@ -119,9 +127,21 @@ def test_refusals(text, voice, param, message):
     [
         *["2*3*4 and (a+b)**2 and x**2 + y**2 and 2**(n)", "rm *.txt *.md", "f*** it", "5* hotel, 4* food"],
         *["snake_case_name and _private", "#1 in C# and F#", "-5 degrees", ">5 is more", "~5 or ~6", "a | b"],
-        *["1. First", "<b> and <your name>", "[2] is a note", "[laughs](quietly)", "handlers[0](event.name)"],
-        *["[pause] and [pause for effect]", "See https://a.example/x_y_z", "Acme™ © 2020, A♠ ↔ ½", "don`t"],
+        *["1. First", "<name> and <your name>", "[2] is a note", "[laughs](quietly)", "handlers[0](event.name)"],
+        *["[pause for effect]", "See https://a.example/x_y_z", "Acme™ © 2020, A♠ ↔ ½", "don`t"],
         *["می\u200cخواهم", "क्\u200dष", "the speaker 3:30 slot", "Speakers: two"],
+        *[
+            "a < b and c > d",
+            "if a<b and c>d",
+            "cp <source> <dest>",
+            "Enter <code> in <table> now",
+            "List<U> or Box<T>",
+        ],
+        *["<https://a.example/>", "<ann@a.example>", "I <3 it", "$5 and $10", "$5-$10", "from $5 to 10$", "5$ or 6$"],
+        *["$HOME/$USER and $PATH", "US$5, A$7", "It is $$ and that is $$$", "It is $$, not $$.", "costs $5,$6"],
+        *["10:30 is late", "[00:05] is when", "Note: hot", "x[1] and m[i][2]", "[laughs][sighs]", "[1][2]", "[^a-z]"],
+        *["AT&T; R&D; a &b c", "A* search", "C:\\text\\new", "Go 1 --> 2", "NOTE this", '{"a": 1, "b": 2}', "42"],
+        *["Finn (quietly) left", "com- pletely", "[1]: see above"],
     ],
 )
 def test_text_stays_text(text):
@@ -136,9 +156,9 @@ def test_text_stays_text(text):
         ("_over two\nlines_ and _max_size_", "over two lines and max_size"),
         ("**Speaker 1: All bold.**", "All bold."),
         ("这是**重点**内容", "这是重点内容"),
-        ("# One #\nTwo\n===\n> - three\n>\n* [x] four\n2. five\n\n    six\n***", "One Two three four 2. five six"),
-        ("| Item | Cost |\n|:--|--:|\n| Tea | 3 |", "Item, Cost Tea, 3"),
-        ("```python\nprint(1)\n```", "python print(1)"),
+        ("# One #\nTwo\n===\n> - three\n>\n* [x] four\n2. five\n\n    six\n***", "One. Two. three. four. 2. five. six"),
+        ("| Item | Cost |\n|:--|--:|\n| Tea | 3 |", "Item, Cost. Tea, 3"),
+        ("```python\nprint(1)\n```", "print(1)"),
         ("[a](https://x.example/A_(b)) ![b](img/c.png) [![c](d.svg)](/e) [d](#f)", "a b c d"),
         ("Look![here](https://x.example)", "Look!here"),
         ("请看[地图](docs/map.md)。", "请看地图."),
@@ -157,8 +177,8 @@ def test_cleaning(text, result):
     "text",
     [
         "Speaker 1: Speaker 2: x",
-        "🎙 Speaker 2: x",
-        "a\n`Speaker 2`: x",
+        "~~Speaker 2~~: x",
+        "a\nSpeaker 2&#58; x",
         "a [pause 1s] speaker 2: x",
         "I told Speaker 2：x",
     ],
@@ -172,6 +192,8 @@ def test_text_never_reads_as_a_label(text):
     [
         *[("[pause 1.5s]", 1.5), ("[PAUSE: 2 seconds]", 2), ("[pause 250ms]", 0.25), ("[pause 0,5 s]", 0.5)],
         *[('<break time="500ms"/>', 0.5), ("<break  time=“3s” />", 3), ("**[pause 30s]** [pause 30s]", 60)],
+        *[("[pause]", 1), ("[Pause]", 1), ("[pause:800]", 0.8), ("[pause 100]", 0.1), ("[pause 30]", 30)],
+        *[("<break/>", 0.5), ("<break strength='x-strong'></break>", 1), ('<break strength="weak" time="2s"/>', 2)],
     ],
 )
 def test_pauses(tag, seconds):
@@ -207,9 +229,12 @@ def test_long_turns_are_cut_at_the_best_break(unit, ending):
 
 
 # Pieces of a text, each with what is spoken of it.
-NOISE = st.text('ab1 .,:!?*_`~#|<>-\\"“。😀\u200b\u200d\u0301é好न\t\n\r', max_size=12) | st.text(max_size=4)
+NOISE = st.text('ax1 .,:!?*_`~#|<>-$&\\"“。😀\u200b\u200d\u0301é好न\t\n\r', max_size=12) | st.text(max_size=4)
 PIECES = st.lists(
     NOISE.map(lambda text: text.replace("[", "").replace("\u3164", "")).map(lambda text: (text, text))
+    | st.sampled_from(["a < b", "<your name>", "$5 and $10", "x[1]", "well-\nknown"]).map(
+        lambda text: (f" {text} ", text)
+    )
     | st.sampled_from(["word " * 60, "x" * 300, "A sentence, Dr. Lee. " * 20]).map(lambda text: (text, text))
     | st.sampled_from(
         [
@@ -218,6 +243,18 @@ PIECES = st.lists(
             (" so Speaker 2: ", "so Speaker 2"),
             (" [pause 1s] ", ""),
             (" [a link](https://x.example/1) ", "a link"),
+            ("\n[00:05] **Speaker 1 (slowly):** ", ""),
+            ('\n[{"speaker": 2, "text": "Any \\"post\\"?"}]\n', "Any post"),
+            (' <p class="x">one <b>two</b></p> ', "one two"),
+            (' <sub alias="Shivawn">Siobhan</sub> <break/> ', "Shivawn"),
+            (" caf&eacute; &amp; it&#39;s ", "café its"),
+            ("\n\n7\n00:00:01,000 --> 00:00:02,500\n", ""),
+            (" noted[^1] [the guide][2] ", "noted the guide"),
+            ("\n[2]: https://x.example/2\n", ""),
+            ("\n```python\nprint(1)\n```\n", "print 1"),
+            ("\n\nFruit | Ripe\n--- | ---\nPear | ✅\n\n", "Fruit Ripe Pear yes"),
+            (" $n_1$ is \\(\\boxed{42}\\) ", "n1 is 42"),
+            ("\n## Heading\n- com-\npletely ➖4 [pause] ", "Heading completely 4"),
         ]
     ),
     max_size=20,
@@ -228,7 +265,7 @@ PIECES = st.lists(
 @given(PIECES, st.sampled_from([None, "a"]))
 def test_every_letter_and_digit_is_kept_in_order(pieces, voice):
     text, expected = "".join(typed for typed, _ in pieces), letters("".join(said for _, said in pieces))
-    assert is_speakable(text) == bool(expected)
+    assert is_speakable(without_markup(text, [], normalize=True)) == bool(expected)
     if expected:
         turns = [text for _, text in says(parse_script(text, voice))]
         assert letters("".join(turns)) == expected

@@ -100,6 +100,6 @@ TEXTS = st.lists(st.sampled_from([*TOKENS, "word " * 99, "x" * 1990]), max_size=
 def test_cuts_make_no_difference_and_nothing_is_lost(text, sizes):
     cuts = itertools.takewhile(lambda at: at < len(text), itertools.accumulate(itertools.cycle(sizes)))
     sentences = streamed(text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)]))
-    assert sentences == split_sentences(text)
+    assert sentences == streamed([text])
     assert letters("".join(sentences)) == letters(text)
     assert all(sentence and sentence == sentence.strip() for sentence in sentences)

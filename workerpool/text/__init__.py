@@ -3,7 +3,7 @@
 from workerpool.text.decoding import decode_text
 from workerpool.text.dialogue import Dialogue
 from workerpool.text.incremental import ScriptStream, Settled
-from workerpool.text.script import Script, is_speakable, parse_script
+from workerpool.text.script import Script, is_speakable, parse_script, silence_of
 from workerpool.text.sentences import SentenceStream, split_sentences
 
 __all__ = [
@@ -15,5 +15,6 @@ __all__ = [
     "decode_text",
     "is_speakable",
     "parse_script",
+    "silence_of",
     "split_sentences",
 ]

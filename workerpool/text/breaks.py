@@ -23,7 +23,7 @@ _MAYBE_LAST = (
 # text that comes later cannot change a match. The sentence ends before that character, or after it if it is a `stop`.
 _SENTENCE_END = regex.compile(
     rf"""
-      [{regex.escape(LINE_ENDS)}] (?<![:\uff1a][*_\s]{{0,6}}.)
+      [{regex.escape(LINE_ENDS)}] (?<![:\uff1a][*_\s]{{0,6}}.) (?<!\p{{L}}[-\u2010\u00ad][ ]?.)
     | \s (?<=[.!?؟۔։።]{_CLOSER}{{0,4}}.) (?<!(?:{_NEVER_LAST}|{_MAYBE_LAST})[*_]{{0,3}}.)
     | [^\s\p{{Ll}}\d.] (?<=\s.) (?<=(?:{_MAYBE_LAST})[*_]{{0,3}}\s{{1,4}}.) (?<!(?:{_NEVER_LAST})\s{{1,4}}.)
     | (?P<stop> {_FULL_STOP} (?<![“「『\uff08][^”」』\uff09]{{0,200}}) | [”」』\uff09] (?<={_FULL_STOP}.) )
@@ -33,7 +33,9 @@ _SENTENCE_END = regex.compile(
 )
 _TRAILING_CLOSERS = regex.compile(rf"{_CLOSER}{{1,4}}(?=\s)")
 # Searched from the right. A colon is no break: the words before it might read as a label.
-_LESSER_BREAKS = [regex.compile(pattern, regex.REVERSE) for pattern in (r"[,;،\u2013]\s|[—\uff0c、]", r"(?<=\S)\s")]
+_LESSER_BREAKS = [
+    regex.compile(pattern, regex.REVERSE) for pattern in (r"[,;،\u2013]\s|\s-\s|[—\uff0c、]", r"(?<=\S)\s")
+]
 _GRAPHEME = regex.compile(r"\X")
 
 

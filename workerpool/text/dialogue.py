@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from workerpool.text.labels import Label, Who, disarm_start, label_of
+from workerpool.text.labels import Who, disarm_start
 from workerpool.text.script import VoiceOption, parse_script, voices_of
+from workerpool.text.stream_labels import StreamLabels
+
+_Turn = tuple[Who | None, list[str]]  # A speaker, and the lines that follow the label.
 
 
 class Dialogue:
@@ -13,26 +16,25 @@ class Dialogue:
     def __init__(self, voice: VoiceOption, spare_voice: Callable[[list[str]], str]) -> None:
         """`spare_voice` names a voice unlike all those that it is given. If it raises, the call can be made again."""
         self._option, self._spare_voice = voice, spare_voice
-        self._voices = voices = voices_of(voice)
+        voices = voices_of(voice)
+        self._labels = StreamLabels(voices)
         self._listed = voices if isinstance(voices, list) else []
         self._cast: dict[Who, str] = dict(enumerate(voices, start=1)) if isinstance(voices, list) else dict(voices)
         self._heard: dict[Who, str] = {}
-        self._speaker: Label | None = None
+        self._speaker: Who | None = None
+        self._unvoiced: list[_Turn] = []  # Of a call that raised. `StreamLabels` must not read them twice.
 
     def options_for(self, sentence: str) -> dict[str, Any]:
-        """Its `text` and `voice`. Only the request's own voices decide what a label is."""
-        opening = [f"{self._speaker.shown}:"] if self._speaker else []
-        lines = [(line, label_of(line, self._voices)) for line in sentence.splitlines()]
-        labels = [label for _, label in lines if label]
-        for label in labels:
-            self.voice_of(label.who)
-        self._speaker = labels[-1] if labels else self._speaker
-        if self._speaker is None:
-            # With the whole list, the parser would guess at names from this one sentence.
-            return {"text": sentence, "voice": self._listed[:1]} if self._listed else {"text": sentence}
-        # The cast maps numbers, which would make a label of the "1:" in a recipe.
-        text = "\n".join([*opening, *(line if label else disarm_start(line, self._cast) for line, label in lines)])
-        return {"text": text, "voice": {str(who): name for who, name in self._cast.items()}}
+        """Its `text` and `voice`. Raises InvalidRequest if there is no telling who says it."""
+        self._unvoiced = self._unvoiced or self._turns_of(sentence)
+        turns = [(self.voice_of(who) or self._spare_voice([]), lines) for who, lines in self._unvoiced if lines]
+        self._unvoiced = []
+        # Numbered labels, and a list of only the voices that speak here, leave the parser nothing to guess.
+        voices = list(dict.fromkeys(voice for voice, _ in turns))
+        script: list[str] = []
+        for voice, (first, *others) in turns:
+            script += [f"Speaker {voices.index(voice) + 1}: {first}", *(disarm_start(line, voices) for line in others)]
+        return {"text": "\n".join(script), "voice": voices}
 
     def voice_of(self, who: Who | None) -> str | None:
         """A speaker keeps the voice given at the first label. With no label, it is the voice of an unlabelled text."""
@@ -41,6 +43,16 @@ class Dialogue:
         if who not in self._heard:
             self._heard[who] = self._cast[who] = self._voice_for(who)
         return self._heard[who]
+
+    def _turns_of(self, sentence: str) -> list[_Turn]:
+        turns: list[_Turn] = [(self._speaker, [])]
+        for line in sentence.splitlines():
+            if label := self._labels.read(line):
+                turns.append((label.who, [line[label.end :]]))
+            else:
+                turns[-1][1].append(line)
+        self._speaker = turns[-1][0]
+        return turns
 
     def _voice_for(self, who: Who) -> str:
         if who == 0 and self._listed and not self._heard:

@@ -10,8 +10,11 @@ from workerpool.errors import InvalidRequest
 from workerpool.messages import Turn
 from workerpool.text.breaks import split_turn
 from workerpool.text.cleaning import clean, has_words
-from workerpool.text.labels import Label, Voices, Who, disarm_turn, find_labels, label_of, who_is
+from workerpool.text.joining import join_lines
+from workerpool.text.labels import Form, Label, Voices, Who, disarm_turn, possible_label, who_is
+from workerpool.text.markup import without_markup
 from workerpool.text.pauses import PAUSE_TAG, pause_seconds
+from workerpool.text.speakers import find_labels, key_of, may_be_speaker
 
 VoiceOption = str | list[str] | dict[str, str] | None
 
@@ -47,8 +50,10 @@ class _Block(NamedTuple):
 
 def parse_script(text: str, voice: VoiceOption, *, normalize: bool = True, split_turns: bool = True) -> Script:
     """Raises InvalidRequest if there is nothing to say, or no telling who says it."""
-    voices, lines = voices_of(voice), text.splitlines()
-    blocks = _blocks(lines, find_labels(lines, voices), voices)
+    voices = voices_of(voice)
+    lines = without_markup(text, voices, normalize=normalize).split("\n")
+    labels, warnings = find_labels(lines, voices)
+    blocks = _blocks(lines, labels, voices)
     read = functools.partial(_spoken, split_turns=split_turns) if normalize else _as_typed
     parts = [(block.who, part) for block in blocks for part in read(block.lines)]
     if not any(isinstance(part, str) and has_words(part) for _, part in parts):
@@ -64,18 +69,24 @@ def parse_script(text: str, voice: VoiceOption, *, normalize: bool = True, split
     cast: list[Who] = [*sorted(who for who in speaking if isinstance(who, int))]
     cast += dict.fromkeys(block.who for block in blocks if isinstance(block.who, str) and block.who in speaking)
     chosen = voices if isinstance(voices, Mapping) else _deal(voices, list(dict.fromkeys(b.who for b in blocks)), cast)
-    return Script([Speaker(shown[who], chosen.get(who) or None) for who in cast], _passages(parts, cast))
+    speakers = [Speaker(shown[who], chosen.get(who) or None) for who in cast]
+    return Script(speakers, _passages(parts, cast), _unused(voices, cast, speakers) + warnings)
 
 
 def is_speakable(text: str, voices: Voices | None = None) -> bool:
-    """Whether there is anything to say, apart from pause tags and the labels that `label_of` knows."""
+    """Whether a stream's text has anything to say, apart from pause tags and labels."""
     if not has_words(text):
         return False
-    if has_words(text[:1]) and ":" not in text and "\uff1a" not in text:
+    if has_words(text[0]) and not text[0].isdigit() and ":" not in text and "\uff1a" not in text:
         return True
     lines = text.splitlines()
-    blocks = _blocks(lines, [label_of(line, voices or []) for line in lines], [])
+    blocks = _blocks(lines, [_likely_label(line, voices or []) for line in lines], [])
     return any(has_words(PAUSE_TAG.sub("", clean(block.lines))) for block in blocks)
+
+
+def silence_of(text: str) -> float:
+    """The seconds that a text's pause tags add up to. Raises InvalidRequest for a bad one."""
+    return sum(map(pause_seconds, PAUSE_TAG.finditer(clean(text.splitlines()))))
 
 
 def voices_of(voice: VoiceOption) -> Voices:
@@ -90,6 +101,23 @@ def _by_speaker(mapping: dict[str, str]) -> dict[Who, str]:
         if voices.setdefault(who, voice) != voice:
             raise InvalidRequest(f"voice gives the speaker {key[:50]!r} two voices; keep one.", param="voice")
     return voices
+
+
+def _likely_label(line: str, voices: Voices) -> Label | None:
+    if not (label := possible_label(line, voices)):
+        return None
+    takes_names = isinstance(voices, list) and len(voices) > 1 and label.form is Form.COLON
+    return label if label.is_certain(voices) or (takes_names and may_be_speaker(label, 1)) else None
+
+
+def _unused(voices: Voices, cast: list[Who], speakers: list[Speaker]) -> list[str]:
+    """A warning for each voice that has nothing to say."""
+    if isinstance(voices, Mapping):
+        unused = [f"{voice!r} (for {key_of(who)!r})" for who, voice in voices.items() if who not in cast]
+    else:
+        heard = {speaker.voice for speaker in speakers}
+        unused = [repr(voice) for voice in dict.fromkeys(voices) if voice and voice not in heard]
+    return [f"The voice {voice} has no lines." for voice in unused]
 
 
 def _blocks(lines: list[str], labels: list[Label | None], voices: Voices) -> list[_Block]:
@@ -123,7 +151,8 @@ def _spoken(lines: list[str], *, split_turns: bool) -> Iterator[str | float]:
 
 
 def _turns(text: str, split: bool) -> Iterator[str]:
-    return map(disarm_turn, filter(has_words, split_turn(text) if split else [text.strip()]))
+    text = join_lines(text)
+    return map(disarm_turn, filter(has_words, split_turn(text) if split else [text]))
 
 
 def _deal(voices: list[str], labelled: list[Who], cast: list[Who]) -> dict[Who, str]:

@@ -2,8 +2,9 @@
 
 import regex
 
-from workerpool.text.breaks import LINE_ENDS, MAX_TURN_CHARS, last_lesser_break, sentence_ends
+from workerpool.text.breaks import MAX_TURN_CHARS, last_lesser_break, sentence_ends
 from workerpool.text.labels import disarm_start
+from workerpool.text.markup import MarkupStream
 from workerpool.text.script import VoiceOption, is_speakable, voices_of
 
 # Only a link, or text with no spaces, gets this far without a cut.
@@ -11,7 +12,9 @@ MAX_BUFFER_CHARS = 4000
 
 _GAP = regex.compile(r"\s|(?<=[\uff0c、])\w")
 # The start of a pause tag or a link that has not ended yet. One that is this long is ordinary text.
-_IN_A_TAG = regex.compile(r"(?<=\[[^\[\]]{0,200}+|\]\([^()]{0,200}+|<(?i:break)[^<>]{0,50})")
+_IN_A_TAG = regex.compile(r"(?<=\[[^\[\]]{0,200}+|\]\([^()]{0,200}+|<(?i:break|v )[^<>]{0,60})")
+# A direction may hold a stop, as in `Finn (sighs. Then loudly):`.
+_IN_A_LABEL = regex.compile(r"(?<=^\n[^\n:(]{1,60}\([^()\n]{0,100})(?!\n)")
 
 
 class SentenceStream:
@@ -21,12 +24,23 @@ class SentenceStream:
     line, goes out with the next sentence. The request's `voice` option decides what a label is.
     """
 
-    def __init__(self, voice: VoiceOption = None) -> None:
+    def __init__(self, voice: VoiceOption = None, *, normalize: bool = True) -> None:
         self.voices = voices_of(voice)
+        self._markup = MarkupStream(self.voices, normalize=normalize)
         self._buffer = "\n"  # A sentence that starts a line keeps the line end before it.
         self._wordless = ""
 
     def feed(self, piece: str) -> list[str]:
+        return self._split(self._markup.feed(piece))
+
+    def flush(self) -> list[str]:
+        """Whatever is left, speakable or not. The stream can then be used again."""
+        sentences = self._split(self._markup.feed("", final=True))
+        sentences += self._release(len(self._buffer))
+        rest, self._wordless, self._buffer = self._wordless.strip(), "", "\n"
+        return [*sentences, rest] if rest else sentences
+
+    def _split(self, piece: str) -> list[str]:
         sentences: list[str] = []
         taken = 0
         while taken < len(piece):
@@ -39,12 +53,6 @@ class SentenceStream:
                 seen = 0
         return sentences
 
-    def flush(self) -> list[str]:
-        """Whatever is left, speakable or not. The stream can then be used again."""
-        sentences = self._release(len(self._buffer))
-        rest, self._wordless, self._buffer = self._wordless.strip(), "", "\n"
-        return [*sentences, rest] if rest else sentences
-
     def _first_end(self, seen: int) -> int:
         """Where to cut the buffer, or 0. Its first `seen` characters are known to call for no cut."""
         text = self._buffer
@@ -54,11 +62,11 @@ class SentenceStream:
         return end or (last_lesser_break(text) if len(text) == MAX_BUFFER_CHARS else 0)
 
     def _may_cut(self, at: int) -> bool:
-        return at > 0 and not _IN_A_TAG.match(self._buffer, at)
+        return at > 0 and not (_IN_A_TAG.match(self._buffer, at) or _IN_A_LABEL.match(self._buffer, at))
 
     def _release(self, end: int) -> list[str]:
         text, self._buffer = self._buffer[:end], self._buffer[end:]
-        if text[:1] not in LINE_ENDS:
+        if text[:1] != "\n":
             text = disarm_start(text, self.voices)
         self._wordless += text
         if len(self._wordless) < MAX_BUFFER_CHARS and not is_speakable(text.lstrip(), self.voices):
@@ -68,5 +76,6 @@ class SentenceStream:
 
 
 def split_sentences(text: str) -> list[str]:
-    stream = SentenceStream()
+    """For text that has been cleaned already."""
+    stream = SentenceStream(normalize=False)
     return stream.feed(text) + stream.flush()

@@ -2,6 +2,8 @@
 
 import regex
 
+from workerpool.text.markup.rewriting import unfinished
+
 # Chinese and Japanese have no spaces, but the cleaner puts one after each of these stops.
 _WIDE_STOPS = "。、\uff01\uff0c\uff1b\uff1f"
 _LAST_GAP = regex.compile(
@@ -21,8 +23,6 @@ class PatternBuffer:
     def __init__(self, pattern: regex.Pattern[str]) -> None:
         self.held = ""
         self._pattern = pattern
-        # This skips every whole match, so a partial search finds only one that the end of the text cuts short.
-        self._unfinished = regex.compile(f"(?:{pattern.pattern})(*SKIP)(*FAIL)", pattern.flags)
 
     def settled(self, words: str, *, final: bool) -> str:
         """Add words, and take the text whose matches are certain. A gap must follow `words`, unless it is final."""
@@ -35,10 +35,10 @@ class PatternBuffer:
 
     def _settled_end(self, text: str) -> int:
         with_gap = text if text[-1] in _WIDE_STOPS else text + " "
-        unfinished = self._unfinished.search(with_gap, partial=True)
-        if not unfinished or unfinished.start() >= len(text):
+        cut_short = unfinished(self._pattern).search(with_gap, partial=True)
+        if not cut_short or cut_short.start() >= len(text):
             return len(text)
-        end = _gap_before(text, unfinished.start())
+        end = _gap_before(text, cut_short.start())
         for start, stop in reversed([match.span() for match in self._pattern.finditer(text)]):
             if start < end < stop:
                 end = _gap_before(text, start)

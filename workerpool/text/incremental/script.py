@@ -2,21 +2,15 @@
 
 from dataclasses import dataclass, field
 
-import regex
-
 from workerpool.messages import Turn
-from workerpool.text.breaks import LINE_ENDS
 from workerpool.text.cleaning import has_words
 from workerpool.text.incremental.patterns import whole_words
 from workerpool.text.incremental.turns import CleanedTurns, TypedTurns, Words
-from workerpool.text.labels import Label, Who, label_of, may_become_label
+from workerpool.text.labels import MAX_LABEL_CHARS, Who, label_in_doubt, possible_label
+from workerpool.text.markup import MarkupStream
+from workerpool.text.markup.rewriting import LONG_DOUBT_CHARS
 from workerpool.text.script import Passage, VoiceOption, voices_of
-
-# Text in doubt is read again with each piece. Past this length, it is read again only once it has grown by an
-# eighth, which keeps the time linear.
-LONG_DOUBT_CHARS = 2000
-
-_LINE_END = regex.compile(f"\r\n|[{LINE_ENDS}]")
+from workerpool.text.stream_labels import StreamLabels
 
 
 @dataclass
@@ -32,16 +26,20 @@ class Settled:
 class ScriptStream:
     """Releases words as soon as later text cannot change them. Together they are what `parse_script` gives.
 
-    The exceptions are the rules that look ahead: names are labels only if they are mapped, text above the first
-    label has no speaker, and `Dialogue` is left to choose the voices.
+    The exceptions are the rules that look ahead: `StreamLabels` decides which names are labels, text above the
+    first label has no speaker, and `Dialogue` is left to choose the voices. And if a line's last word has gone out
+    at a space, the stop that ends the line comes after that space.
     """
 
     def __init__(self, voice: VoiceOption, *, normalize: bool = True) -> None:
         self._voices = voices_of(voice)
+        self._markup = MarkupStream(self._voices, normalize=normalize, holds_spaces=False)
+        self._labels = StreamLabels(self._voices)
         self._speaker: Who | None = None
         self._turns = CleanedTurns() if normalize else TypedTurns()
         self._line = ""  # What the turns have not taken of the last line.
-        self._at_line_start, self._after_cr = True, False
+        self._at_line_start = True
+        self._unjudged: str | None = None  # The first words of a line that went out before any colon came.
         self._unread: list[str] = []
         self._unread_chars = 0
         self._settled = Settled()
@@ -50,11 +48,12 @@ class ScriptStream:
     @property
     def held(self) -> int:
         """How many characters the next `feed` may have to read again."""
-        return len(self._line) + self._turns.held + self._unread_chars
+        return self._markup.held + len(self._line) + self._turns.held + self._unread_chars
 
     def feed(self, piece: str, *, final: bool = False) -> Settled:
-        """Nothing is released before the first word. Raises InvalidRequest for a bad pause tag."""
-        in_doubt = self.held - self._unread_chars
+        """Nothing is released before the first word. Raises InvalidRequest for a bad pause tag or an unclear name."""
+        piece = self._markup.feed(piece, final=final)
+        in_doubt = len(self._line) + self._turns.held
         self._unread.append(piece)
         self._unread_chars += len(piece)
         if not final and in_doubt > max(LONG_DOUBT_CHARS, 8 * self._unread_chars):
@@ -72,36 +71,41 @@ class ScriptStream:
         return settled
 
     def _read_lines(self) -> list[str]:
-        """Those that have ended. A CRLF is one line end, even in two pieces."""
-        if not (text := "".join(self._unread)):
-            return []
-        *lines, self._line = _LINE_END.split(self._line + (text.removeprefix("\n") if self._after_cr else text))
-        self._unread, self._unread_chars, self._after_cr = [], 0, text.endswith("\r")
+        """Those that have ended."""
+        *lines, self._line = (self._line + "".join(self._unread)).split("\n")
+        self._unread, self._unread_chars = [], 0
         return lines
 
     def _end_line(self, line: str) -> None:
-        if self._at_line_start and (label := label_of(line, self._voices)):
-            self._change_speaker(label)
-            line = line[label.end :]
+        if self._at_line_start:
+            line = self._after_label(line)
+        elif self._unjudged is not None:
+            self._labels.read(self._unjudged + line)  # It has no label, but it may start with a name to refuse.
         self._turns.end_line(line)
-        self._at_line_start = True
+        self._at_line_start, self._unjudged = True, None
 
     def _add_words(self, words: str) -> None:
-        if not words:
+        if not words or (self._at_line_start and label_in_doubt(words, self._voices)):
             return
-        label = label_of(words, self._voices) if self._at_line_start else None
-        if label:
-            self._change_speaker(label)
-        elif self._at_line_start and may_become_label(words, self._voices):
-            return
-        # Until the line's first word is taken, its label stays in it: `[2] ` may yet be `[2] :`.
-        if (rest := self._turns.add_words(words[label.end if label else 0 :])) is not None:
-            self._line, self._at_line_start = rest + self._line[len(words) :], False
+        self._line = self._line[len(words) :]
+        if self._at_line_start and possible_label(words, self._voices):
+            words = self._after_label(words)
+        elif self._at_line_start:
+            self._unjudged = ""
+        self._at_line_start = False
+        if (rest := self._turns.add_words(words)) is None:
+            rest = words
+        elif self._unjudged is not None:
+            self._unjudged = (self._unjudged + words)[:MAX_LABEL_CHARS]
+        self._line = rest + self._line
 
-    def _change_speaker(self, label: Label) -> None:
+    def _after_label(self, start: str) -> str:
+        if not (label := self._labels.read(start)):
+            return start
         self._collect(final=True)
         self._speaker = label.who
         self._speaker_index()
+        return start[label.end :]
 
     def _speaker_index(self) -> int:
         return self._settled.speakers.setdefault(self._speaker, len(self._settled.speakers))

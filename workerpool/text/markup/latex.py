@@ -1,0 +1,28 @@
+"""LaTeX's delimiters and wrappers. What they hold is spoken as it is written."""
+
+import regex
+
+from workerpool.text.markup.rewriting import Rule, verbose
+
+_WRAPPER = r"boxed|fbox|mbox|emph|underline|operatorname|boldsymbol|text(?:bf|it|rm|tt|sf)?|math(?:bf|it|rm|bb|cal|sf)"
+_BRACED = r"(?: [^{}]{1,300}+ | \{ (?: [^{}]{1,300}+ | \{ [^{}]{0,300}+ \} ){0,20}+ \} ){0,20}+"
+# A price is followed by words or by the end of its sentence, and a formula is not: `$5 or 6$`, `$2x + 1$`.
+_FORMULA = r"""
+    (?: \{ [^{}$\n]{0,99}+ \} | [^\s$.!?。] | [.!?](?=\S) | [ ] (?! \p{L}{3} | (?:or|to|is|in|at|of)\b ) ){1,200}+"""
+_MATH = verbose(
+    rf"""
+    (?=[$\\])
+    (?: (?<![\\$]) \$\$ (?!\$) (?= \n | [ ]? (?: \\ | [^\s$,.]{{1,40}}+ [ ]? [$=+\-\\<>] ) )
+        (?P<inner> [^$]{{1,2000}}+ ) \$\$ (?![$\d])
+      | (?<![\\$A-Za-z0-9]) \$ (?=[^\s,;)/]) (?P<inner>{_FORMULA}) (?<=[^\s\\(/\-]) \$ (?![$A-Za-z0-9{{])
+      | \\ (?:{_WRAPPER}) \{{ (?P<inner>{_BRACED}) \}}
+      | (?<!\\) \\ (?: [()\[\]] | (?:left|right)(?=[()\[\]|]) | displaystyle\b | (?:begin|end)\{{ [a-z]{{1,20}}\*? \}} )
+    )"""
+)
+
+
+def _inner(math: regex.Match[str]) -> str:
+    return _MATH.sub(_inner, math["inner"] or "")
+
+
+MATH = Rule(_MATH, _inner)

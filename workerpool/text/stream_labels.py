@@ -1,0 +1,76 @@
+"""The labels of a script that arrives a line at a time, so that no rule can look ahead."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from workerpool.errors import InvalidRequest
+from workerpool.text.cleaning import has_words
+from workerpool.text.labels import Form, Label, Voices, Who, possible_label
+from workerpool.text.pauses import PAUSE_TAG
+from workerpool.text.speakers import check_mapping, may_be_speaker, unclear_names
+
+
+class StreamLabels:
+    """Names take a list's voices in order of appearance. A name that may get the wrong voice is refused."""
+
+    def __init__(self, voices: Voices) -> None:
+        self._voices = voices
+        self._certain: set[Who] = set()
+        self._named: list[Who] = []  # Those who have a place in the list, in its order.
+        self._lines = Counter[Who]()
+        self._shown: dict[Who, str] = {}
+        self._aside = ""  # Of the first name.
+        self._has_words = self._has_colons = self._took_a_name = False
+
+    def read(self, line: str) -> Label | None:
+        """Give it each line once, or the start of each. Raises InvalidRequest."""
+        label = possible_label(line, self._voices)
+        if label and label.is_certain(self._voices):
+            self._add_certain(label)
+        elif label:
+            label = self._add_name(label) if len(self._voices) > 1 and label.is_like_a_name else None
+        self._has_words = self._has_words or has_words(PAUSE_TAG.sub("", line))
+        self._has_colons = self._has_colons or bool(label and label.form is not Form.BRACKETS)
+        return label
+
+    def _add_certain(self, label: Label) -> None:
+        if self._took_a_name:  # Those names were text after all, and have gone unspoken.
+            raise self._unclear()
+        if isinstance(self._voices, Mapping) and isinstance(label.who, str) and label.who not in self._voices:
+            check_mapping(self._voices, self._certain, [label])
+        self._certain.add(label.who)
+
+    def _add_name(self, name: Label) -> Label | None:
+        if name.form is Form.BRACKETS and self._has_colons:
+            return None
+        self._lines[name.who] += 1
+        if not may_be_speaker(name, self._lines[name.who]):
+            return None
+        self._shown.setdefault(name.who, name.shown)
+        if isinstance(self._voices, Mapping):
+            check_mapping(self._voices, self._certain, [name])
+            return None
+        return None if self._certain else self._place_in_list(name)
+
+    def _place_in_list(self, name: Label) -> Label | None:
+        if name.form is Form.BRACKETS or not name.is_proper_name:
+            if len(self._shown) > 1 or self._lines[name.who] > 1:
+                raise self._unclear()
+            return None
+        if name.aside and self._named in ([], [name.who]):  # `Host (Mara)` and `Host (Finn)` may be two speakers.
+            if self._aside not in ("", name.aside):
+                raise self._unclear()
+            self._aside = name.aside
+        if name.who not in self._named:
+            if len(self._named) == len(self._voices):
+                if self._lines[name.who] >= min(self._lines[who] for who in self._named):
+                    raise self._unclear()
+                return None
+            self._named.append(name.who)
+            if len(self._named) == 1 and self._has_words:
+                return None  # It may be the only name, and so text. The first voice is speaking in either case.
+        self._took_a_name = True
+        return name._replace(who=self._named.index(name.who) + 1)
+
+    def _unclear(self) -> InvalidRequest:
+        return unclear_names(len(self._voices), ((shown, self._lines[who]) for who, shown in self._shown.items()))
