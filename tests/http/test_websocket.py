@@ -96,6 +96,24 @@ def test_a_commit_ends_a_reply_and_the_next_has_its_own_config(daemon, increment
     assert counts == [[0, 2, 2], [1, 1, 3], [2, 0, 3], [3, 1, 4]]
 
 
+def test_a_pause_after_the_last_sentence_is_kept(daemon):
+    plain, paused = (converse(daemon, config(), text(script), DONE) for script in ("Bye.", "Bye. [pause 0.5s]"))
+    assert audio(paused) == audio(plain) + bytes(24000)
+    assert paused[-1]["finish_reason"] == "stop"
+    assert audio(converse(daemon, config(), text("Bye. [pause 0s]"), DONE)) == audio(plain)
+    assert events(converse(daemon, config(), text("Bye. [pause 99s]"), DONE), "error")
+
+
+def test_without_normalizing_markup_is_read_as_typed(daemon):
+    items = converse(daemon, config(normalize=False), text("A <b>$x$</b>."), DONE)
+    assert said(audio(items), "pcm") == "A <b>$x$</b>."
+
+
+def test_names_take_a_lists_voices_in_order(daemon):
+    items = converse(daemon, config(voice=["b", "c"]), text("Ann: Hi.\n**Bo (sadly):** No.\nAnn: Up."), DONE)
+    assert runs(audio(items)) == [("b", "Hi."), ("c", "No."), ("b", "Up.")]
+
+
 def test_another_format(daemon):
     assert said(audio(converse(daemon, config(response_format="mp3"), text("To the end"), DONE)), "mp3") == "To the end"
 

@@ -11,7 +11,9 @@ from workerpool.http.front import Call, Front
 from workerpool.http.websocket.backlog import Reply
 from workerpool.http.websocket.outbox import Outbox
 from workerpool.pool import Prepared, Request
-from workerpool.text import SentenceStream, is_speakable
+from workerpool.text import SentenceStream, is_speakable, silence_of
+from workerpool.text.pauses import PAUSE_TAG
+from workerpool.text.script import Passage
 
 
 @dataclass
@@ -25,7 +27,9 @@ class _Sentence:
 class SentenceSpeaker:
     def __init__(self, front: Front, outbox: Outbox, reply: Reply) -> None:
         self._front, self._outbox, self._reply, self._config = front, outbox, reply, reply.config
-        self._splitter = SentenceStream(self._config.template.options.voice)
+        options = self._config.template.options
+        self._splitter = SentenceStream(options.voice, normalize=options.normalize)
+        self._has_spoken = False
         self._dialogue = self._config.new_dialogue(front)
         self._texts = collections.deque[str]()
         self._requests = set[Request]()
@@ -65,8 +69,7 @@ class SentenceSpeaker:
             return None
         call = Call(self._config.traceparent)
         try:
-            values = await run_with_voices(self._front.quick, lambda: self._dialogue.options_for(text))
-            prepared = await self._front.prepare(self._config.values | values, self._config.template.lexicon)
+            prepared = await self._prepare(text)
         except TTSError as error:
             return _Sentence(text, call, error)
         try:
@@ -76,11 +79,21 @@ class SentenceSpeaker:
         self._requests.add(request)
         return _Sentence(text, call, prepared, request)
 
+    async def _prepare(self, text: str) -> Prepared:
+        template = self._config.template
+        if not is_speakable(text, self._splitter.voices):
+            return template.with_script([Passage([], silence_of(text))], [])
+        self._has_spoken = True
+        values = await run_with_voices(self._front.quick, lambda: self._dialogue.options_for(text))
+        return await self._front.prepare(self._config.values | values, template.lexicon)
+
     async def _next_text(self) -> str | None:
-        """The next sentence that has something to say, or None at the end."""
+        """The next sentence that has something to say, or the pause after the last one, or None at the end."""
         while True:
             if self._texts:
                 if is_speakable(text := self._texts.popleft(), self._splitter.voices):
+                    return text
+                if self._has_spoken and self._config.template.options.normalize and PAUSE_TAG.search(text):
                     return text
             elif piece := await self._reply.take(slices=1):  # Little at a time, as it is split on the event loop.
                 self._texts += self._splitter.feed(piece)
