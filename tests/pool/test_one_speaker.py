@@ -3,6 +3,7 @@
 import io
 from pathlib import Path
 
+import pysubs2
 import pytest
 
 from tests.http.sound import runs
@@ -58,5 +59,6 @@ def test_say_cuts_a_long_turns_subtitles_into_cues(tmp_path, monkeypatch):
     script = f"Speaker 1: {long}\nSpeaker 2: Done."
     assert main(["say", script, "-o", "out.pcm", "--subtitles", "out.srt", *map(str, flags)]) == 0
     assert runs(Path("out.pcm").read_bytes()) == [("a", long), ("b", "Done.")]
-    texts = Path("out.srt").read_text().splitlines()[2::4]
-    assert texts == [f"Speaker 1: {long[:482]}", f"Speaker 1: {long[483:]}", "Speaker 2: Done."]
+    cues = [cue.plaintext for cue in pysubs2.load("out.srt")]
+    assert " ".join(cues).split() == script.split()
+    assert max(len(line) for cue in cues for line in cue.splitlines()) <= 42
