@@ -70,7 +70,7 @@ def _multipart(body: bytes, content_type: str, charset: str | None) -> tuple[Pai
     warnings: list[str] = []
     for part in parts_of(body, content_type):
         try:
-            text, guessed = decode_text(part.data, part.charset or charset)
+            text, guessed = _text(part.data, part.charset or charset)
         except InvalidRequest as error:
             error.param = part.name[:50]
             raise
@@ -86,9 +86,14 @@ def _body(body: bytes, kind: str | None, charset: str | None) -> tuple[Pairs, li
     if kind == _FORM:
         return _form(body, charset), []
     if kind is None or kind.startswith("text/"):
-        text, warnings = decode_text(body, charset)
+        text, warnings = _text(body, charset)
         return [("text", text)], warnings
     raise InvalidRequest("Send the body as application/json, a form or text/plain, and say which in Content-Type.")
+
+
+def _text(data: bytes, charset: str | None) -> tuple[str, list[str]]:
+    """chardet takes a short text with a terminal's colour code for binary, and a program may well send one."""
+    return decode_text(data, charset, default="utf-8")
 
 
 def _json(body: bytes, charset: str | None) -> dict[str, Any]:

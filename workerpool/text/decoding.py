@@ -13,11 +13,14 @@ _CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # Without a byte order ma
 _HOW_TO_NAME = "name its encoding with --encoding (over HTTP, with charset)"
 
 
-def decode_text(data: bytes, encoding: str | None = None) -> tuple[str, list[str]]:
-    """The text, with LF line ends, and a warning if its encoding was guessed. Raises InvalidRequest."""
+def decode_text(data: bytes, encoding: str | None = None, *, default: str | None = None) -> tuple[str, list[str]]:
+    """The text, with LF line ends, and a warning if its encoding was guessed. Raises InvalidRequest.
+
+    Bytes that chardet cannot place are refused, unless there is a `default` encoding for them.
+    """
     if data.startswith(b"{\\rtf"):  # What a Mac's TextEdit saves by default. It is all ASCII.
         raise InvalidRequest("This is an RTF document; save it as plain text.", param="text")
-    codec = _codec(encoding or _detect(data))
+    codec = _codec(encoding or _detect(data, default))
     try:
         text = data.decode(codec)
     except UnicodeError as error:
@@ -30,16 +33,16 @@ def decode_text(data: bytes, encoding: str | None = None) -> tuple[str, list[str
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), [warning] if guessed else []
 
 
-def _detect(data: bytes) -> str:
+def _detect(data: bytes, default: str | None) -> str:
     # By default chardet stops before a late first accent, and takes Windows' curly quotes for a Mac's letters.
     found = chardet.detect(
         data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(data) + 1, no_match_encoding=None
     )
-    if not found["encoding"]:
+    if not (encoding := found["encoding"] or default):
         raise InvalidRequest(
             f"This is not a text file, or it is damaged; save it as UTF-8 text, or {_HOW_TO_NAME}.", param="text"
         )
-    return found["encoding"]
+    return encoding
 
 
 def _codec(encoding: str) -> str:
