@@ -66,7 +66,7 @@ SAYS = {
         "played.wav": [("hazel", "Dinner is ready.")],
         "warm.opus": [("hazel", "The server is already warm.")],
     },
-    ("say.md", "episode.md"): {
+    ("say.md", "episode.mp3"): {
         "episode.mp3": [
             ("hazel", "Welcome back to Slow Travel. Tonight, the sleeper to Venice."),
             ("rowan", "Thanks for having me!"),

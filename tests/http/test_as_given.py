@@ -208,6 +208,30 @@ def test_a_guessed_code_page_is_a_warning(server, as_form):
     assert server.call("/v1/audio/script", *request).json["warnings"] == [warning]
 
 
+@pytest.mark.parametrize("incremental", [False, True])
+def test_a_name_keeps_its_voice_until_the_list_changes(realtime, incremental):
+    pair, other = (config(voice=["hz200", last], incremental=incremental) for last in ("hz400", "hz1600"))
+    replies = [pair, text("Host: One."), COMMIT, text("Guest: Two."), COMMIT, text("Host: Three."), COMMIT]
+    replies += [pair | {"seed": 1}, text("Guest: Four."), COMMIT, text("Caller: Five."), COMMIT]
+    items = converse(realtime, *replies, other, text("Caller: Six."), DONE)
+    assert runs(audio(items)) == [("a", "One."), ("b", "Two."), ("a", "Three."), ("b", "Four."), ("a", "Six.")]
+    [error] = events(items, "error")
+    assert all(name in error["message"] for name in ("Host", "Guest", "Caller"))
+
+
+@pytest.mark.parametrize("as_form", [False, True])
+@pytest.mark.parametrize(
+    ("sent", "said"),
+    [
+        *((same, same) for same in ["a", "é", "好", "+AGE- x", "+/v8 x", "~{<:Ky2;S{#~}", "GIF89a is old."]),
+        *[("😀 a", "a"), ("\x1b[1mHi\x1b[0m", "Hi"), ("Hi\x00", "Hi"), ("Hi\x1a", "Hi")],
+    ],
+)
+def test_utf8_needs_no_charset(server, as_form, sent, said):
+    request = multipart(text=sent.encode()) if as_form else (sent.encode(), {"Content-Type": "text/plain"})
+    assert [turn["text"] for turn in server.call("/v1/audio/script", *request).json["turns"]] == [said]
+
+
 def halves(whole):
     units = whole.encode("utf-16-le")
     return [text(units[at : at + 2].decode("utf-16-le", "surrogatepass")) for at in range(0, len(units), 2)]

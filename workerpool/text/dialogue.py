@@ -5,7 +5,7 @@ from typing import Any
 
 from workerpool.text.labels import Who, disarm_start
 from workerpool.text.script import VoiceOption, parse_script, voices_of
-from workerpool.text.stream_labels import StreamLabels
+from workerpool.text.stream_labels import ListedNames, StreamLabels
 
 _Turn = tuple[Who | None, list[str]]  # A speaker, and the lines that follow the label.
 
@@ -13,11 +13,13 @@ _Turn = tuple[Who | None, list[str]]  # A speaker, and the lines that follow the
 class Dialogue:
     """Each sentence is a script of its own, so it must be told what the sentences before it settled."""
 
-    def __init__(self, voice: VoiceOption, spare_voice: Callable[[list[str]], str]) -> None:
+    def __init__(
+        self, voice: VoiceOption, spare_voice: Callable[[list[str]], str], names: ListedNames | None = None
+    ) -> None:
         """`spare_voice` names a voice unlike all those that it is given. If it raises, the call can be made again."""
         self._option, self._spare_voice = voice, spare_voice
         voices = voices_of(voice)
-        self._labels = StreamLabels(voices)
+        self._labels = StreamLabels(voices, names)
         self._listed = voices if isinstance(voices, list) else []
         self._cast: dict[Who, str] = dict(enumerate(voices, start=1)) if isinstance(voices, list) else dict(voices)
         self._heard: dict[Who, str] = {}

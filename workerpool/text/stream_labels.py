@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from workerpool.errors import InvalidRequest
 from workerpool.text.cleaning import has_words
@@ -10,16 +11,23 @@ from workerpool.text.pauses import PAUSE_TAG
 from workerpool.text.speakers import check_mapping, may_be_speaker, unclear_names
 
 
+@dataclass
+class ListedNames:
+    """The names that have taken a list's voices. Streams that share one keep each name's voice."""
+
+    shown: dict[Who, str] = field(default_factory=dict)  # In the list's order.
+    first_aside: str = ""  # What the first name had in parentheses.
+
+
 class StreamLabels:
     """Names take a list's voices in order of appearance. A name that may get the wrong voice is refused."""
 
-    def __init__(self, voices: Voices) -> None:
+    def __init__(self, voices: Voices, names: ListedNames | None = None) -> None:
         self._voices = voices
         self._certain: set[Who] = set()
-        self._named: list[Who] = []  # Those who have a place in the list, in its order.
+        self._names = names or ListedNames()
         self._lines = Counter[Who]()
-        self._shown: dict[Who, str] = {}
-        self._aside = ""  # Of the first name.
+        self._shown = dict(self._names.shown)  # Every name that may be a speaker's.
         self._has_words = self._has_colons = self._took_a_name = False
 
     def read(self, line: str) -> Label | None:
@@ -57,20 +65,21 @@ class StreamLabels:
             if len(self._shown) > 1 or self._lines[name.who] > 1:
                 raise self._unclear()
             return None
-        if name.aside and self._named in ([], [name.who]):  # `Host (Mara)` and `Host (Finn)` may be two speakers.
-            if self._aside not in ("", name.aside):
+        placed = self._names.shown
+        if name.aside and placed.keys() <= {name.who}:  # `Host (Mara)` and `Host (Finn)` may be two speakers.
+            if self._names.first_aside not in ("", name.aside):
                 raise self._unclear()
-            self._aside = name.aside
-        if name.who not in self._named:
-            if len(self._named) == len(self._voices):
-                if self._lines[name.who] >= min(self._lines[who] for who in self._named):
+            self._names.first_aside = name.aside
+        if name.who not in placed:
+            if len(placed) == len(self._voices):
+                if self._lines[name.who] >= min(self._lines[who] for who in placed):
                     raise self._unclear()
                 return None
-            self._named.append(name.who)
-            if len(self._named) == 1 and self._has_words:
+            placed[name.who] = name.shown
+            if len(placed) == 1 and self._has_words:
                 return None  # It may be the only name, and so text. The first voice is speaking in either case.
         self._took_a_name = True
-        return name._replace(who=self._named.index(name.who) + 1)
+        return name._replace(who=list(placed).index(name.who) + 1)
 
     def _unclear(self) -> InvalidRequest:
         return unclear_names(len(self._voices), ((shown, self._lines[who]) for who, shown in self._shown.items()))

@@ -20,7 +20,8 @@ class IncrementalSpeaker:
     def __init__(self, front: Front, outbox: Outbox, reply: Reply) -> None:
         self._front, self._outbox, self._reply = front, outbox, reply
         self._template = reply.config.template
-        self._script = ScriptStream(self._template.options.voice, normalize=self._template.options.normalize)
+        options = self._template.options
+        self._script = ScriptStream(options.voice, normalize=options.normalize, names=reply.config.names)
         self._respeller = Respeller(self._template.lexicon)
         self._dialogue = reply.config.new_dialogue(front)
         self._final = False  # All the text has been parsed.

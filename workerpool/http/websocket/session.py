@@ -150,7 +150,7 @@ class Session:
         if self._closing and kind != "input.cancel":
             return
         if kind == "session.config":
-            self._config = await read_config(self._front, message, self._call.traceparent)
+            self._config = await read_config(self._front, message, self._call.traceparent, self._config)
         elif not self._config:
             raise InvalidRequest("Send session.config first.", param="type")
         elif kind == "input.text":

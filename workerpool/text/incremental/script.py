@@ -10,7 +10,7 @@ from workerpool.text.labels import MAX_LABEL_CHARS, Who, label_in_doubt, possibl
 from workerpool.text.markup import MarkupStream
 from workerpool.text.markup.rewriting import LONG_DOUBT_CHARS
 from workerpool.text.script import Passage, VoiceOption, voices_of
-from workerpool.text.stream_labels import StreamLabels
+from workerpool.text.stream_labels import ListedNames, StreamLabels
 
 
 @dataclass
@@ -31,10 +31,10 @@ class ScriptStream:
     at a space, the stop that ends the line comes after that space.
     """
 
-    def __init__(self, voice: VoiceOption, *, normalize: bool = True) -> None:
+    def __init__(self, voice: VoiceOption, *, normalize: bool = True, names: ListedNames | None = None) -> None:
         self._voices = voices_of(voice)
         self._markup = MarkupStream(self._voices, normalize=normalize, holds_spaces=False)
-        self._labels = StreamLabels(self._voices)
+        self._labels = StreamLabels(self._voices, names)
         self._speaker: Who | None = None
         self._turns = CleanedTurns() if normalize else TypedTurns()
         self._line = ""  # What the turns have not taken of the last line.
