@@ -36,6 +36,8 @@ TEXTS = {
     "open-directions": ("", "Host " + "(a) [b] (" * 50 + ":\n"),
     "label-marks": ("", "- 1. 00:05 <b> " * 9 + "]\n"),
     "many-asides": ("", "Host " + "(A)" * 120 + ":\n"),
+    "screenplay": ("", "Speaker 1  0:05\nHi.\nMARA (V.O.)\nHo.\n"),
+    "fractions": ("", "\\frac{a}{\\frac{b}{"),
     "inline-labels": ("", "a [S1] b [2]: "),
     "json": ("[", '{"speaker": "1", "text": "Any post?"},\n'),
     "open-json": ("", '[{"a": "b", "c": "\\"[{'),

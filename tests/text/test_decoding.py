@@ -104,7 +104,23 @@ def test_a_stray_byte_in_utf8_is_never_passed_over():
 
 def test_utf8_as_the_default_is_read_exactly():
     rng = random.Random(0)
-    pieces = ["a", "Hi there. ", "é", "好", "😀", "\n", "+AGE-", "+/v8", "~{", "~}", "\\", "\x1b[0m", "\x07", "GIF89a", "BM"]
+    pieces = [
+        "a",
+        "Hi there. ",
+        "é",
+        "好",
+        "😀",
+        "\n",
+        "+AGE-",
+        "+/v8",
+        "~{",
+        "~}",
+        "\\",
+        "\x1b[0m",
+        "\x07",
+        "GIF89a",
+        "BM",
+    ]
     pieces += [f'<meta charset="{name}">' for name in ("latin1", "shift_jis", "utf-16", "utf-7", "cp500")]
     for _ in range(500):
         text = "".join(rng.choices(rng.sample(pieces, 4), k=rng.choice([1, 2, 5, 60])))

@@ -90,7 +90,7 @@ TOKENS = [
     *["<b>", "</b>", "<p>", "<br>", "<i", " x=1>", "<!--", "-->", "&amp;", "&#10;", "$", "$$", "\\boxed{", "}", "\\("],
     *["\n1\n", "00:01.000 --> 00:02.000\n", "[^1]", "[1]", "]: http://a.b", "\n```", "\n--|--\n", "✅", "\n\n", "-\n"],
     *["[S2]", "\n1. ", "\n[00:05] ", " (slowly)", "\n[Host]", "\nHost", "[pause]", "<break/>", "\u00ad", "–", "…"],
-    *['\n[{"speaker": 2, "text": "', '"}]', "\n<v Host>"],
+    *['\n[{"speaker": 2, "text": "', '"}]', "\n<v Host>", "\\frac{1}{2}", "<td>", "</td>", "  0:05", "\nSpeaker 2"],
 ]  # fmt: skip
 EVERYONE = "Host:\nThe old Fox:\nSpeaker 2:\nSpeaker 1:\n"
 

@@ -48,7 +48,7 @@ WITH_COLONS = [
     *["[00:05 - 00:09] {}:", "10:30 PM {}:", "{} (00:05):", "{} [00:05]:", "🎙️ **{}:**", "{} 🎤:", "— {}:"],
     *["{} (excited):", "**{} (excited):**", "**{}** *(excited)*:", "**{}** *(excited):*", "{} [to the crowd]:"],
     *["{} (sighs. Then: loudly):", "(excited) {}:", "[laughs] {}:", "[{}] (excited):", "{}（笑）：", "{}&nbsp;:"],
-    *['<span class="who">{}:</span>', "[pause 0s] {}:"],
+    *['<span class="who">{}:</span>', "[pause 0s] {}:", ">> {}:", ">>{}:"],
 ]
 
 
@@ -63,6 +63,57 @@ def test_labels(label, voice):
     text = f"{label.format('Mara')} Out (at last).\n{label.format('Finn')} Go.\n{label.format('Mara')}\nNow."
     assert says(parse_script(text, voice)) == [("a", "Out (at last)."), ("b", "Go."), ("a", "Now.")]
     check_streams(text, voice)
+
+
+@pytest.mark.parametrize(
+    ("label", "names", "voice"),
+    [
+        *(
+            (label, names, voice)
+            for label in ["{}\n", "**{}**\n\n", "## {}\n", "    {} (V.O.)\r\n", "{} 0:05\n", "00:05 {}\n", "{} 0:05: "]
+            for names, voice in [
+                (["MARA", "FINN"], NAMES),
+                (["Speaker 1", "Speaker 2"], LIST),
+                (["Dr. Lee", "Ann Marie"], {"Dr. Lee": "a", "Ann Marie": "b"}),
+            ]
+        ),
+        *itertools.product(["{}  00:05\n", "{}\t1:02:03\n"], [["Mara Lee", "Finn"]], [LIST]),
+    ],
+)
+def test_a_name_above_its_speech(label, names, voice):
+    first, second = map(label.format, names)
+    text = f"{first}One.\n\n{second}Two.\n\n{first}Three."
+    assert says(parse_script(text, voice)) == [("a", "One."), ("b", "Two."), ("a", "Three.")]
+    check_streams(text, voice)
+
+
+@pytest.mark.parametrize("voice", [NAMES, LIST, {"1": "a", "2": "b"}, "a"])
+@pytest.mark.parametrize(
+    "text",
+    ["- Mara\n- Finn", "Who?\nFinn.\nGo.", "Ask\nFinn about it", "Who? Finn\nGo.", "Lunch 12:30\nTea 4:00\n2\nGo"],
+)
+def test_a_name_with_no_colon_is_otherwise_spoken(text, voice):
+    assert at_once(text, voice) == merged([("a", text)])
+    check_streams(text, voice)
+
+
+@pytest.mark.parametrize(
+    ("voice", "message"), [(LIST, "'MARA'.*'FINN'.*an object"), ({"Mara": "a", "Fin": "b"}, "'Fin'.*'FINN'")]
+)
+def test_a_screenplay_with_unmapped_names_is_refused(voice, message):
+    with pytest.raises(InvalidRequest, match=message):
+        parse_script("MARA\nOne.\n\nFINN\nTwo.\n\n" * 2, voice)
+
+
+@pytest.mark.parametrize("voice", [NAMES, {"1": "a", "2": "b"}])
+def test_numbers_that_the_mapping_misses_are_refused(voice):
+    with pytest.raises(InvalidRequest, match=r"no line in the script.*'Speaker 0'"):
+        parse_script("SPEAKER_00: One.\nSPEAKER_01: Two.", voice)
+
+
+def test_a_lone_note_takes_no_voice_from_a_list():
+    assert at_once("Mara: a.\nNote: b.", LIST) == [("a", "MaraaNoteb")]
+    assert at_once("Mara: a.\nNote: b.\nFinn: c.", LIST) == [("a", "aNoteb"), ("b", "c")]
 
 
 @pytest.mark.parametrize(
@@ -189,6 +240,10 @@ def test_a_broken_json_script_is_refused(text):
         ("Mara: a.\nFinn:", NAMES, ["'b' (for 'Finn') has no lines"]),
         ("Speaker 2: a.", ["a", "b", "c"], ["'a' has no lines", "'c' has no lines"]),
         ("Mara: a.\nFinn: b.\nAnn: c.\nAnn: d.", NAMES, ["'Ann' starts 2 lines"]),
+        ("Mara: a.\nFin: b.\nFinn: c.", NAMES, ["'Fin' starts 1 line "]),
+        ("Mara: a.\nFinn, laughing: b.\nFinn: c.", LIST, ["'Finn, laughing' starts"]),
+        ("Speaker 1: a.\nSpeaker 2 - Finn: b.\nSpeaker 2: c.", LIST, ["'Speaker 2 - Finn' starts"]),
+        ("Mara: a.\nSo here it is: b.\nFinn: c.", NAMES, []),
     ],
 )
 def test_warnings(text, voice, warned):
@@ -230,6 +285,8 @@ def test_warnings(text, voice, warned):
             "So $x^2 + 1$, $2$ and \\(y\\) give\n$$\n\\boxed{\\text{4 cm}}\n$$\nor \\[ z \\] for \\$5",
             "So x^2 + 1, 2 and y give. 4 cm. or z for $5",
         ),
+        ("<tr><td> ✔️ </td><td class='x'>&#10007;</td><td>%</td><td>✅ so</td></tr>", "yes, no, %, so"),
+        ("$2\\frac{1}{2}$, \\dfrac{a + b}{\\frac{c}{2}} or \\(\\frac{1}{2}3\\)", "2 1/2, (a + b)/(c/2) or 1/2 3"),
         ("3 ✖️ ➖4 ➕ 6 ➗ 2", "3 × −4 + 6 ÷ 2"),
         ("from the porch.* Then _She waves", "from the porch. Then She waves"),
         (

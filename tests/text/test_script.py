@@ -103,7 +103,7 @@ def test_casting(text, voice, speakers):
         ("Speaker 1:\nSpeaker 2: [pause 1s]", "a", "text", "nothing to say"),
         ("A: a\nB: b\nC: c\nD: d\nE: e", list("abcde"), "text", "5 speakers"),
         ("Host: x\nGuest: y", ["a", "b", "c"], "voice", "'Host'.*'Guest'"),
-        ("Host: x\nHost: x\nGuest: y\nNote: z", ["a", "b"], "voice", "'Guest'.*'Note'"),
+        ("Host: x\nHost: x\nGuest: y\nCaller: z", ["a", "b"], "voice", "'Guest'.*'Caller'"),
         ("x", {"1": "a", "Speaker 1": "b"}, "voice", "two voices"),
         ("x", {" ": "a"}, "voice", "cannot be a label"),
         ("x [pause 30.5s]", "a", "text", "0 to 30 s"),

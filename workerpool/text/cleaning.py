@@ -16,7 +16,7 @@ _WORD = regex.compile(r"(?V1)[[\p{L}\p{N}]--\p{Default_Ignorable_Code_Point}]")
 _PICTURE = r"[\p{Extended_Pictographic}\p{Emoji_Modifier}\p{Regional_Indicator}--[\p{L}©®™‼⁉↔-↙♀♂♠♣♥♦]]"
 _EMOJI = regex.compile(rf"(?V1){_PICTURE}++|[↔-↙♀♂♠♣♥♦]\ufe0f|\u200d[♀♂↔↕]")
 _SIGNS = str.maketrans("\u2796\u2716\u2795\u2797\U0001f7f0", "\u2212\u00d7+\u00f7=")  # Emoji that are arithmetic.
-_CELL_WORDS = dict.fromkeys("✓✔✅☑🗸", "yes") | dict.fromkeys("✗✘❌❎☒✕✖", "no")
+CELL_WORDS = dict.fromkeys("✓✔✅☑🗸", "yes") | dict.fromkeys("✗✘❌❎☒✕✖", "no")
 # Between letters, a joiner or non-joiner is spelling: Persian and the Indic scripts need them.
 _INVISIBLE = regex.compile(
     r"(?V1)\x1b\[[0-9;]{0,40}+[mK]"  # A terminal's colour code.
@@ -160,7 +160,7 @@ def clean_line(line: str) -> str:
 
 def row_text(row: str) -> str:
     """A table's cells, with commas between them."""
-    cells = (_CELL_WORDS.get(visible(cell).strip(" *")) or _bare(cell) for cell in row.split("|"))
+    cells = (CELL_WORDS.get(visible(cell).strip(" *")) or _bare(cell) for cell in row.split("|"))
     return ", ".join(filter(None, cells))
 
 

@@ -21,8 +21,9 @@ TIME_STAMP = rf"[\[(]?{_TIME}(?:[ ]?(?:-->|[\-\u2013])[ ]?{_TIME})?[\])]?"
 _STYLE_TAG = r"</?(?:[biup]|em|strong|span|div|li|font|h\d)(?:\s[^<>]{0,200}+)?>"
 # What may stand before a label: spaces, a bullet, a heading's mark, a list number, a time, an emoji or a tag.
 _MARKS = rf"""
-    (?: [\s\p{{Default_Ignorable_Code_Point}}]++ | [-*+•>\u2013—]\s | \#{{1,6}}\s | \d{{1,3}}[.)]\s | {_STYLE_TAG}
-      | [*_]{{0,3}}+ {TIME_STAMP} [*_]{{0,3}}+ (?:\s?\|)? | \p{{Extended_Pictographic}}(?![:\uff1a]) ){{0,20}}+"""
+    (?: [\s\p{{Default_Ignorable_Code_Point}}]++ | [-*+•\u2013—]\s | >{{1,3}}+ | \#{{1,6}}\s | \d{{1,3}}[.)]\s
+      | {_STYLE_TAG} | [*_]{{0,3}}+ {TIME_STAMP} [*_]{{0,3}}+ (?:\s?\|)?
+      | \p{{Extended_Pictographic}}(?![:\uff1a]) ){{0,20}}+"""
 _LEAD = rf"{_MARKS} (?P<bold>[*_]{{0,3}}+) (?:(?<=[*_])(?!\s){_MARKS})?"
 _PARENTHESES = r"[(\uff08][^()\uff08\uff09]{0,200}+[)\uff09]"
 _CLOSERS = r"""(?P=bold)? (?: (?: [*_\]"”] | </\w{1,9}> ){1,9}+ (?!\S) )?"""

@@ -30,6 +30,11 @@ class SentenceStream:
         self._buffer = "\n"  # A sentence that starts a line keeps the line end before it.
         self._wordless = ""
 
+    @property
+    def held(self) -> int:
+        """How many characters of unfinished markup, such as a table, the next call may have to read."""
+        return self._markup.held
+
     def feed(self, piece: str) -> list[str]:
         return self._split(self._markup.feed(piece))
 

@@ -96,9 +96,9 @@ class SentenceSpeaker:
                 if self._has_spoken and self._config.template.options.normalize and PAUSE_TAG.search(text):
                     return text
             elif piece := await self._reply.take(slices=1):  # Little at a time, as it is split on the event loop.
-                self._texts += self._splitter.feed(piece)
+                self._texts += await self._front.parse(self._splitter.held, self._splitter.feed, piece)
                 await asyncio.sleep(0)
-            elif rest := self._splitter.flush():
+            elif rest := await self._front.parse(self._splitter.held, self._splitter.flush):
                 self._texts += rest
             else:
                 return None

@@ -5,7 +5,7 @@ or possessive and unable to pass the next place where its pattern could start. T
 """
 
 from workerpool.text.labels import Voices
-from workerpool.text.markup import json_script, latex, layout, markdown, subtitles, tags
+from workerpool.text.markup import bare_names, json_script, latex, layout, markdown, subtitles, tags
 from workerpool.text.markup.rewriting import Rewriter
 
 __all__ = ["MarkupStream", "without_markup"]
@@ -19,7 +19,7 @@ class MarkupStream:
             rules += [subtitles.CUES, tags.rule_for(voices), markdown.UNSPOKEN, markdown.TABLES, latex.MATH]
             rules += [layout.OPENING_PAUSES]
         if len(voices) > 1:
-            rules += [layout.INLINE_LABELS]
+            rules += [layout.INLINE_LABELS, bare_names.rule_for(voices)]
         self._rewriters = [Rewriter(rule, holds_spaces=holds_spaces) for rule in rules]
 
     @property

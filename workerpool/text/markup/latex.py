@@ -1,4 +1,4 @@
-"""LaTeX's delimiters and wrappers. What they hold is spoken as it is written."""
+"""LaTeX's delimiters and wrappers. What they hold is spoken as it is written, and a fraction with a slash."""
 
 import regex
 
@@ -16,13 +16,19 @@ _MATH = verbose(
         (?P<inner> [^$]{{1,2000}}+ ) \$\$ (?![$\d])
       | (?<![\\$A-Za-z0-9]) \$ (?=[^\s,;)/]) (?P<inner>{_FORMULA}) (?<=[^\s\\(/\-]) \$ (?![$A-Za-z0-9{{])
       | \\ (?:{_WRAPPER}) \{{ (?P<inner>{_BRACED}) \}}
+      | \\ [dt]?frac \{{ (?P<above>{_BRACED}) \}} \{{ (?P<below>{_BRACED}) \}} (?=(?P<touches>\w)?)
       | (?<!\\) \\ (?: [()\[\]] | (?:left|right)(?=[()\[\]|]) | displaystyle\b | (?:begin|end)\{{ [a-z]{{1,20}}\*? \}} )
     )"""
 )
 
 
 def _inner(math: regex.Match[str]) -> str:
-    return _MATH.sub(_inner, math["inner"] or "")
+    if math["above"] is None:
+        return _MATH.sub(_inner, math["inner"] or "")
+    terms = (_MATH.sub(_inner, math[name]).strip() for name in ("above", "below"))
+    fraction = "/".join(term if term.isalnum() else f"({term})" for term in terms)
+    # Without the spaces, two and a half would be 21/2.
+    return " " * math.string[math.start() - 1 : math.start()].isalnum() + fraction + " " * bool(math["touches"])
 
 
 MATH = Rule(_MATH, _inner)

@@ -43,6 +43,12 @@ class Rewriter:
 
     def feed(self, piece: str, *, final: bool) -> str:
         """The text that later pieces cannot change."""
+        if not (self._held or final):  # Most pieces start no match, and one search shows it.
+            text = self._before + piece
+            first = self._rule.pattern.search(text, len(self._before), partial=True)
+            if not first or first.start() == len(text):
+                self._before = text[-LOOKBEHIND_CHARS:]
+                return piece
         self._held += piece
         is_long = self._in_doubt > max(LONG_DOUBT_CHARS, 8 * (len(self._held) - self._in_doubt))
         if not final and (is_long or not piece):

@@ -1,9 +1,11 @@
 """HTML and SSML tags. A word in angle brackets that may be a placeholder, such as `<name>`, is text."""
 
 import functools
+import html
 
 import regex
 
+from workerpool.text.cleaning import CELL_WORDS
 from workerpool.text.labels import Voices, label_of
 from workerpool.text.markup.rewriting import Rule, verbose
 
@@ -29,6 +31,7 @@ _TAG = verbose(
       | (?P<power> sup> (?<=\d<sup>) (?=[\-\u2212]?\d) )
       | v (?:\.[\w.\-]{{1,99}}+)? [ ] (?P<speaker>[^<>\n]{{1,60}}+) >
       | voice \s++ name \s*+ = \s*+ ["'] (?P<speaker>[^<>\n"']{{1,60}}+) ["'] (?:{_ATTRIBUTE})*+ \s*+ >
+      | t[dh] (?:{_ATTRIBUTE})*+ > \s{{0,99}}+ (?P<sign> [^\w\s<] | &\#?\w{{1,9}}+; ) \ufe0f? \s{{0,99}}+ (?=</t[dh]>)
       | [cbiu] \. [\w.\-]{{1,99}}+ >  # WebVTT's classes.
       | (?P<closes>/) (?P<name>{_NAME}) \s*+ > (?P<ends_row> (?<=/t[dh]>) (?=\s{{0,99}}+</tr>) )?
       | (?P<name>{_NAME}) (?: (?:{_ATTRIBUTE})++ \s*+ /? | \s*+ / ) >
@@ -51,6 +54,8 @@ def _replacement(voices: Voices, tag: regex.Match[str]) -> str:
         return f"{new_line}<v {tag['speaker']}>"
     if tag["alias"]:
         return tag["alias"][1:-1]
+    if tag["sign"]:  # All that a cell holds.
+        return CELL_WORDS.get(html.unescape(tag["sign"]), tag["sign"])
     if tag["power"]:  # Ten cubed is not 103.
         return "^"
     if _IS_BLOCK.fullmatch(name):
