@@ -59,6 +59,6 @@ def tones(tmp_path_factory) -> Path:
 
 @pytest.fixture(scope="session")
 def daemon(tones):
-    """One eager server on the readback checkpoint, for every test that leaves it as it found it."""
+    """One server on the readback checkpoint, for every test that leaves it as it found it."""
     with Daemon("--voices", tones, "--voice", "a", "--batch_per_worker", 16) as running:
         yield running

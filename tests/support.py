@@ -59,9 +59,9 @@ class Reply:
 
 
 class Daemon:
-    """`workerpool FLAGS` on a free port; by default eager, on the readback checkpoint."""
+    """`workerpool FLAGS` on a free port; by default on the readback checkpoint."""
 
-    def __init__(self, *flags, model=READBACK, compiled=False, wait=True, env=None, program=None):
+    def __init__(self, *flags, model=READBACK, compiled=True, wait=True, env=None, program=None):
         # Bound but not listening: the kernel gives the port to nobody else, and the daemon can still bind it.
         self._reservation = socket.socket()
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

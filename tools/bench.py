@@ -41,6 +41,7 @@ VOICE = "standard"
 OURS = {
     "workerpool": [],
     "workerpool:int8": ["--quantize", "int8"],
+    "workerpool:w8a8": ["--quantize", "w8a8"],
     "workerpool:4x8": ["--workers", "4", "--batch_per_worker", "8"],
 }
 
@@ -55,9 +56,9 @@ class Model:
 
 MODELS = {
     "1.5b": Model(
-        10, 1.3, [1, 8, 32], ["vibevoice:bfloat16", "workerpool", "transformers:bfloat16", "workerpool:int8"]
+        10, 1.3, [1, 8, 32], ["vibevoice:bfloat16", "workerpool", "transformers:bfloat16", "workerpool:w8a8"]
     ),
-    "realtime": Model(5, 1.5, [1, 8], ["vibevoice:float32", "workerpool"]),
+    "realtime": Model(5, 1.5, [1, 8], ["vibevoice:float32", "workerpool", "workerpool:w8a8"]),
 }
 
 

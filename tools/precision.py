@@ -12,13 +12,14 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from tests import parity
-from tests.engine.rig import Rig, bfloat16_products
+from tests.engine.rig import Rig, torch_products
 from tools import upstream
 
 
-def first_frames(model: Path, cases: list[dict], device: str, **settings: str) -> list[np.ndarray]:
+def first_frames(model: Path, cases: list[dict], device: str, **settings: object) -> list[np.ndarray]:
     rig = Rig(model, parity.VOICES, device=device, **settings)
     return [np.frombuffer(rig.say(**parity.options(case), max_frames=1), "<i2") / 32768 for case in cases]
 
@@ -34,16 +35,17 @@ def main() -> None:
         model = args.model.resolve() if args.model else parity.rewritten(Path(scratch), parity.in_bfloat16)
         exact = upstream.speak(str(model), cases, parity.FOLDER, "float32", device, steps=1)
         served = first_frames(model, cases, device)
-        with bfloat16_products() if device == "cpu" else contextlib.nullcontext():
-            narrow = first_frames(model, cases, device)
+        with torch_products(torch.bfloat16) if device == "cpu" else contextlib.nullcontext():
+            narrow = first_frames(model, cases, device, no_compile=device == "cpu")
         int8 = first_frames(model, cases, device, quantize="int8")
         comparisons = {
             "upstream, bfloat16": (exact, upstream.speak(str(model), cases, parity.FOLDER, "bfloat16", device, 1)),
             "workerpool, as it runs here": (exact, served),
             "workerpool, bfloat16 products": (exact, narrow),
             "workerpool, int8": (exact, int8),
-            "  the same, against bfloat16": (served, int8),
         }
+        if device == "cpu":
+            comparisons["workerpool, w8a8"] = exact, first_frames(model, cases, device, quantize="w8a8")
     print(f"{'dB against upstream in float32':34}{'worst':>8}{'mean':>8}")
     for name, (wanted, got) in comparisons.items():
         scores = list(map(parity.snr, wanted, got))

@@ -97,6 +97,7 @@ class Start(Message, frozen=True):
     role: Role
     device: str
     sharers: int  # How many workers are on this device.
+    brief: bool = False  # Whether it will have spoken before torch.compile would be done.
 
 
 class Job(Message, frozen=True, kw_only=True):

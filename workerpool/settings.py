@@ -75,7 +75,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Literal["auto", "float32", "bfloat16", "float16"],
         doc("Of the products: `float32`, `bfloat16`, `float16`, or `auto` for the checkpoint's where that is safe."),
     ] = "auto"
-    quantize: Annotated[Literal["none", "int8", "w8a8"], doc("`int8` stores the language model's weights in 8 bits. `w8a8`, for an x86 CPU, also multiplies in 8 bits, in the head and the codec too.")] = "none"
+    quantize: Annotated[
+        Literal["none", "int8", "w8a8"],
+        doc("8-bit weights: `int8` for the language model, or `w8a8`, which is faster on an x86 CPU, for all parts."),
+    ] = "none"
     memory_per_worker: Annotated[
         str | None,
         doc("A fraction of the device, or a size such as `8GiB`. Default: what its slots can use, within its share."),

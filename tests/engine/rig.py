@@ -20,10 +20,9 @@ use_disk_cache()  # Before any test imports Inductor, so that all share what the
 
 
 @contextlib.contextmanager
-def bfloat16_products():
-    """Load as for a GPU: torch's own product, with bfloat16 inputs and KV, even where a CPU must emulate them."""
-    format = TorchFormat(torch.bfloat16, torch.bfloat16)
-    placement = Placement(torch.device("cpu"), torch.bfloat16, format)
+def torch_products(dtype):
+    """Load as for a GPU: torch's own product, with inputs and KV of this type, even where a CPU must emulate it."""
+    placement = Placement(torch.device("cpu"), dtype, TorchFormat(dtype, dtype))
     with mock.patch("workerpool.engine.runtime.load.choose_placement", lambda *_: placement):
         yield
 
@@ -39,9 +38,9 @@ def kv_blocks(count):
 
 
 class Rig:
-    def __init__(self, model, voices, role="direct", sharers=1, device="cpu", **settings):
+    def __init__(self, model, voices, role="direct", sharers=1, device="cpu", brief=False, **settings):
         self.settings = Settings.checked(**{"model": model, "batch_per_worker": 8} | settings)
-        self.engine = load_vibevoice(Start(self.settings, role, device, sharers), lambda *_: None)
+        self.engine = load_vibevoice(Start(self.settings, role, device, sharers, brief), lambda *_: None)
         self.family, self.model = self.engine.family, self.engine.ready.model
         self.library = VoiceLibrary(voices)
         self.library.use(self.model)

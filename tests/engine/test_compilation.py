@@ -1,11 +1,10 @@
-import weakref
-
 import pytest
 import torch
 
 from tests import parity
-from tests.engine.rig import Rig, bfloat16_products
+from tests.engine.rig import Rig, torch_products
 from workerpool.engine.runtime import compilation
+from workerpool.model import native
 from workerpool.model.layers import Norm
 
 pytestmark = pytest.mark.compiler
@@ -18,6 +17,13 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.fixture
+def as_on_a_gpu():
+    """Without our CPU kernels, torch.compile takes their place."""
+    with torch_products(torch.float32):
+        yield
+
+
 def operators_of_a_frame(rig):
     job = rig.add(**parity.options(parity.CASES[0]))
     while not rig.audio[job]:
@@ -28,25 +34,26 @@ def operators_of_a_frame(rig):
     return {event.name for event in profile.events()}
 
 
-def test_nothing_compiles_while_serving_and_nothing_compiled_runs_eagerly():
-    rig = Rig(parity.CHECKPOINT, parity.VOICES, no_compile=False)
+def test_nothing_compiles_while_serving_and_nothing_compiled_runs_eagerly(as_on_a_gpu):
+    rig = Rig(parity.CHECKPOINT, parity.VOICES)
+    assert parity.score(parity.CASES[1], rig.say(**parity.options(parity.CASES[1]))) >= 60
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert rig.engine.ready.mode == "compiled"
     for count in range(1, 9):  # Every batch size, then a prompt longer than any read.
         rig.add("word " * count, voice="alto", ddpm_steps=count + 6, max_frames=count)
     rig.add("Speaker 1: " + "A long script. " * 200 + "\nSpeaker 2: Yes.", voice=["bass", "tenor"], max_frames=2)
     rig.finish()
-    assert len(rig.endings) == 9
+    assert len(rig.endings) == 10
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
 
     inside_regions = {"aten::chunk"}
     assert not inside_regions & operators_of_a_frame(rig)
-    assert inside_regions <= operators_of_a_frame(Rig(parity.CHECKPOINT, parity.VOICES))
+    assert inside_regions <= operators_of_a_frame(Rig(parity.CHECKPOINT, parity.VOICES, no_compile=True))
 
 
 def test_the_realtime_model_compiles_nothing_while_serving():
-    with bfloat16_products():  # With no kernels of ours, the codec's blocks are compiled too.
-        rig = Rig(parity.REALTIME_CHECKPOINT, parity.REALTIME_VOICES, no_compile=False)
+    with torch_products(torch.bfloat16):
+        rig = Rig(parity.REALTIME_CHECKPOINT, parity.REALTIME_VOICES)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert rig.engine.ready.mode == "compiled"
     for count in range(1, 9):  # Batches of every size, with and without text, and any number of frames at once.
@@ -56,41 +63,54 @@ def test_the_realtime_model_compiles_nothing_while_serving():
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
 
 
-def test_a_region_meets_dynamo_once_for_each_small_layout_and_keeps_no_input():
-    class Mix(torch.nn.Module):
-        weight = torch.arange(4.0)
+@pytest.mark.parametrize(
+    ("model", "voices", "case"),
+    [
+        (parity.CHECKPOINT, parity.VOICES, parity.CASES[1]),
+        (parity.REALTIME_CHECKPOINT, parity.REALTIME_VOICES, parity.REALTIME_CASES[0]),
+    ],
+)
+def test_on_a_cpu_no_layer_runs_in_torch_even_for_a_brief_job(model, voices, case):
+    def operators(rig):
+        with torch.profiler.profile() as profile:
+            rig.say(**parity.options(case), max_frames=3)
+        return {event.name for event in profile.events()}
 
-        def forward(self, a, b):
-            total = b * self.weight
-            return total - a, total
-
-    region = compilation.Region(Mix(), exact=True)
-    with torch.profiler.profile() as profile:
-        for rows, stride in [(3, 1), (2, 1), (3, 2), (compilation.FEW_ROWS + 1, 1)] * 2:
-            a, b = torch.randn(rows, 4 * stride)[:, ::stride], torch.randn(rows, 4)
-            torch.testing.assert_close(region(a, b), Mix()(a, b))
-    assert sum(event.name.startswith("Torch-Compiled Region") for event in profile.events()) == 3 + 2
-    region(a := torch.randn(5, 4), torch.randn(5, 4))
-    held = weakref.ref(a)
-    del a
-    assert held() is None
+    in_layers, rig = {"aten::silu", "aten::gelu", "aten::scaled_dot_product_attention"}, Rig(model, voices, brief=True)
+    assert rig.engine.ready.mode == "compiled"
+    assert not in_layers & operators(rig)
+    assert in_layers <= operators(Rig(model, voices, no_compile=True))
 
 
-def test_a_miscompiled_region_falls_back_with_a_warning(monkeypatch, caplog):
-    forward = Norm.forward
-    monkeypatch.setattr(Norm, "forward", lambda *args: forward(*args) * (1.1 if torch.compiler.is_compiling() else 1))
-    rig, case = Rig(parity.CHECKPOINT, parity.VOICES, no_compile=False), parity.CASES[1]
+def test_a_brief_job_does_not_wait_for_torch_compile(as_on_a_gpu):
+    assert Rig(parity.CHECKPOINT, parity.VOICES, brief=True).engine.ready.mode == "eager"
+
+
+@pytest.mark.parametrize("part", [native.NativeStack, native.NativeHead, native.NativeCodec])
+def test_a_wrong_native_part_falls_back_with_a_warning(part, monkeypatch, caplog):
+    call = part.__call__
+    monkeypatch.setattr(part, "__call__", lambda self, x, *rest: call(self, x.flip(-1), *rest))
+    rig, case = Rig(parity.CHECKPOINT, parity.VOICES), parity.CASES[1]
     assert rig.engine.ready.mode == "eager"
     assert "differs from its eager form" in caplog.text
     assert parity.score(case, rig.say(**parity.options(case))) >= 60
 
 
-def test_a_disabled_compiler_is_not_reported_as_compiled(caplog):
+def test_a_miscompiled_region_falls_back_with_a_warning(as_on_a_gpu, monkeypatch, caplog):
+    forward = Norm.forward
+    monkeypatch.setattr(Norm, "forward", lambda *args: forward(*args) * (1.1 if torch.compiler.is_compiling() else 1))
+    rig, case = Rig(parity.CHECKPOINT, parity.VOICES), parity.CASES[1]
+    assert rig.engine.ready.mode == "eager"
+    assert "differs from its eager form" in caplog.text
+    assert parity.score(case, rig.say(**parity.options(case))) >= 60
+
+
+def test_a_disabled_compiler_is_not_reported_as_compiled(as_on_a_gpu, caplog):
     with torch._dynamo.config.patch(disable=True):
-        assert Rig(parity.CHECKPOINT, parity.VOICES, no_compile=False).engine.ready.mode == "eager"
+        assert Rig(parity.CHECKPOINT, parity.VOICES).engine.ready.mode == "eager"
     assert "Running eagerly" in caplog.text
 
 
 def test_nan_is_a_mismatch():
     with pytest.raises(compilation.Mismatch):
-        compilation.check_close("It", torch.tensor([torch.nan]), torch.ones(1), exact=False)
+        compilation.check_close("It", torch.tensor([torch.nan]), torch.ones(1), tolerance=1)

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from tests import parity
-from tests.engine.rig import Rig, bfloat16_products, kv_blocks
+from tests.engine.rig import Rig, kv_blocks, torch_products
 from tests.fixtures.readback.reader import text_of
 from tests.support import READBACK
 from workerpool.engine.scheduling.admission import _swap_out
 from workerpool.engine.sequence import State
 from workerpool.messages import Failed, Prefilled, Stats, Voice
+from workerpool.model import kernels
 
 FAMILIES = {
     "longform": (parity.CHECKPOINT, parity.VOICES, parity.CASES),
@@ -285,35 +286,20 @@ def test_a_file_that_has_starved_gets_its_blocks_though_listeners_keep_coming(cr
     assert (book in cramped.endings) == finishes
 
 
-@pytest.mark.compiler
-def test_workers_of_one_host_map_the_same_converted_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr("workerpool.model.cache.cache_folder", lambda: tmp_path)
-    case, stamps = parity.CASES[1], []
-    for quantize in "none", "int8", "none":  # The second's files must not be taken for the others'.
-        rig = Rig(parity.CHECKPOINT, parity.VOICES, sharers=2, quantize=quantize)
-        stamps.append({path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.float32-*")})
-        assert quantize == "int8" or parity.score(case, rig.say(**parity.options(case))) >= 60
-    assert stamps[0] == stamps[2]
-    assert any(path.name.startswith("language_model.layers.0.mlp.gate_proj.") for path in stamps[0])
-    assert rig.family.model.language.outputs[0].mlp.up.packed.untyped_storage().resizable() is False
-
-
 @each_family
-def test_lower_precisions_stay_near_float32_one_step_from_the_same_inputs(model, voices, cases, tmp_path, monkeypatch):
-    monkeypatch.setattr("workerpool.model.cache.cache_folder", lambda: tmp_path / "cache")
-
+def test_lower_precisions_stay_near_float32_one_step_from_the_same_inputs(model, voices, cases, tmp_path):
     def first_frames(**settings):
         rig = Rig(narrow_model, voices, **settings)
         return [rig.say(**parity.options(case), max_frames=1) for case in cases]
 
     narrow_model = parity.rewritten(tmp_path, parity.in_bfloat16, model)
     exact, int8 = first_frames(dtype="float32"), first_frames(quantize="int8")
-    with bfloat16_products():
-        narrow = first_frames()
+    with torch_products(torch.bfloat16):
+        narrow = first_frames(no_compile=True)
     for frames in (narrow, int8):
         assert 25 < min(map(snr, exact, frames)) < 70
-    # Workers that share a host use our kernels even beside AMX.
-    assert min(map(snr, exact, first_frames(sharers=2))) > min(map(snr, exact, narrow)) + 10
+    gain = -3 if kernels.best().target == "AMX" else 10  # AMX multiplies in bfloat16.
+    assert min(map(snr, exact, first_frames())) > min(map(snr, exact, narrow)) + gain
 
 
 def test_a_bfloat16_checkpoint_embeds_the_rounded_timestep(tmp_path):

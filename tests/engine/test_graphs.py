@@ -68,7 +68,7 @@ def without_our_cpu_kernels(monkeypatch):
 
 
 def capture(rig, how):
-    return graphs.capture_frame(rig.family, Trial(rig.family, rig.settings.batch_per_worker, 2), True, how)
+    return graphs.capture_frame(rig.family, Trial(rig.family, rig.settings.batch_per_worker, 2), 1e-3, how)
 
 
 def scores_in_a_batch(rig, cases):

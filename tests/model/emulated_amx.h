@@ -55,7 +55,8 @@ void add_pairs() {
   Row *sums = rows(SUMS), *x = rows(X), *w = rows(W);
   for (int m = 0; m < 16; m++) {
     for (int k = 0; k < 32; k++) {
-      for (int n = 0; n < 16; n++) sums[m].floats[n] += widened(x[m].halves[k]) * widened(w[k / 2].halves[2 * n + k % 2]);
+      for (int n = 0; n < 16; n++)
+        sums[m].floats[n] += widened(x[m].halves[k]) * widened(w[k / 2].halves[2 * n + k % 2]);
     }
   }
 }

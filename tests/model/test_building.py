@@ -22,7 +22,7 @@ pytestmark = pytest.mark.compiler
 
 @pytest.fixture(scope="module")
 def library():
-    return Path(kernels.library()._name)
+    return Path(kernels.best().library._name)
 
 
 @pytest.fixture
@@ -56,14 +56,14 @@ def test_damaged_kernels_are_built_again(cache, library, builds, damage):
     [file] = cache.iterdir()
     file.unlink()  # This process has it mapped.
     file.write_bytes(damage(library.read_bytes()))
-    assert kernels.build().panel_width() > 0
+    assert kernels.build().product
     assert (builds(), [each.read_bytes() for each in cache.iterdir()]) == (2, [library.read_bytes()])
 
 
 def test_without_a_writable_cache_everything_goes_to_one_temporary_folder(unwritable, builds, tmp_path, caplog):
-    assert kernels.build().panel_width() == kernels.build().panel_width()
+    assert kernels.build()._name == kernels.build()._name
     assert builds() == 1
-    shared = choose_placement(Settings(), torch.device("cpu"), 2, SavedCheckpoint(READBACK)).shared_folder
+    shared = choose_placement(Settings(), torch.device("cpu"), 2, SavedCheckpoint(READBACK)).converted.folder
     [temporary] = (tmp_path / "tmp").iterdir()
     assert shared.is_relative_to(temporary)
     assert inductor.folder().is_relative_to(temporary)
@@ -84,8 +84,7 @@ def test_a_temporary_folder_that_others_can_write_is_not_used(unwritable, tmp_pa
 )
 def test_a_failed_build_names_its_cause(cache, monkeypatch, caplog, compiler, said):
     monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr(kernels, "library", kernels.build)
-    assert not kernels.available.__wrapped__()
+    assert kernels.best.__wrapped__() is None
     assert said in caplog.text
 
 

@@ -84,7 +84,11 @@ def paged(lengths, kv_heads, size):
 def test_the_language_model_is_right_and_touches_only_its_own_positions(build, lengths, sizes, panels, team):
     plain, native = stacks(build, panels, **sizes)
     kv, spans = paged(lengths, sizes["kv_heads"], sizes["size"])
-    x, layout, plain_kv = draw(sum(span.rows for span in spans), sizes["hidden"]), attention.for_spans(spans, kv), kv.clone()
+    x, layout, plain_kv = (
+        draw(sum(span.rows for span in spans), sizes["hidden"]),
+        attention.for_spans(spans, kv),
+        kv.clone(),
+    )
     with threads(team):
         got = native(x, layout, kv)
     assert error(got - x, plain(x, attention.for_spans(spans, plain_kv), plain_kv) - x) < TOLERANCES[panels]
@@ -125,7 +129,14 @@ def test_the_head_is_right_for_rows_with_their_own_steps_and_guidance(build, ste
     )
     plain, native = both(lambda weights: DiffusionHead(weights, config), NativeHead, build, panels)
     rows = len(steps)
-    inputs = draw(rows, latent), draw(rows, 2, hidden), torch.linspace(1, 2, rows), torch.tensor(steps), max(steps), plain.step
+    inputs = (
+        draw(rows, latent),
+        draw(rows, 2, hidden),
+        torch.linspace(1, 2, rows),
+        torch.tensor(steps),
+        max(steps),
+        plain.step,
+    )
     with threads(team):
         assert error(native(*inputs), plain(*inputs)) < TOLERANCES[panels]
 
@@ -136,7 +147,9 @@ def test_the_head_is_right_for_rows_with_their_own_steps_and_guidance(build, ste
 @given(
     rows=st.integers(1, 4),
     steps=st.integers(1, 9) | st.integers(60, 300),
-    config=st.builds(CodecConfig, st.integers(2, 35), st.just((2, 3)), st.just((1, 2, 1)), st.integers(2, 20), st.just(1e-5)),
+    config=st.builds(
+        CodecConfig, st.integers(2, 35), st.just((2, 3)), st.just((1, 2, 1)), st.integers(2, 20), st.just(1e-5)
+    ),
     panels=some_format,
     team=some_team,
 )

@@ -19,6 +19,17 @@ def test_no_kernel_reads_or_writes_outside_its_memory(build):
     ]
     env = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     files = [Path(__file__).with_name(name) for name in ("test_products.py", "test_native.py")]
-    command = [sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", *files, "-k", f"right and {build.split()[0]}"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-s",
+        "-p",
+        "no:cacheprovider",
+        *files,
+        "-k",
+        f"right and {build.split()[0]}",
+    ]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[:4000]

@@ -69,7 +69,7 @@ def small(tones):
 
 @contextlib.contextmanager
 def pool_of(tones, command=WORKER_COMMAND, **flags):
-    settings = Settings.checked(**{"model": READBACK, "voices": tones, "no_compile": True} | flags)
+    settings = Settings.checked(**{"model": READBACK, "voices": tones} | flags)
     pool = Pool(settings, functools.partial(ProcessLink, command=command))
     pool.start()
     try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 import shutil
 import time
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from workerpool.model.cache import writable_folder
 
+log = logging.getLogger("workerpool")
+
 UNUSED_SECONDS = 30 * 24 * 3600
 
 
@@ -21,7 +24,8 @@ class Converted:
     """One folder, for one checkpoint in one set of formats."""
 
     def __init__(self, identity: str, *, shared: bool) -> None:
-        self.folder, self.shared = writable_folder("weights", hashlib.sha256(identity.encode()).hexdigest()[:16]), shared
+        self.folder = writable_folder("weights", hashlib.sha256(identity.encode()).hexdigest()[:16])
+        self.shared, self._is_full = shared, False
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -49,12 +53,22 @@ class Converted:
         self._write(self.folder / name, memoryview(str(value).encode()))
 
     def _write(self, path: Path, data: memoryview) -> None:
-        """After a crash or a power cut, the file is whole or absent."""
-        with (partial := self.folder / "partial").open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        """After a crash or a power cut, the file is whole or absent. A lone worker can do without it."""
+        if self._is_full:
+            return
+        partial = self.folder / "partial"
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            if self.shared:
+                raise
+            log.warning("Converted weights cannot be kept in %s (%s), so each start converts them", self.folder, error)
+            self._is_full = True
 
 
 def drop_unused(cache: Path) -> None:

@@ -106,7 +106,7 @@ class KernelFormat(Format):
 
     @property
     def tolerance(self) -> float:
-        return {Panels.FLOAT32: 1e-3, Panels.ROTATED_INT8: 0.2}.get(self.panels, 5e-2)
+        return {Panels.FLOAT32: 1e-3, Panels.BFLOAT16_FOR_AMX: 0.1, Panels.ROTATED_INT8: 0.2}.get(self.panels, 5e-2)
 
     def suited_to(self, dtype: torch.dtype, outputs: int, inputs: int) -> Format:
         if self.panels == Panels.FLOAT32 and dtype == torch.bfloat16:

@@ -34,6 +34,7 @@ class LongForm(nn.Module):
             "language model",
             lambda weights: Stack(weights, "language_model", language, language.layers),
             lambda stack: self.norm(probes.run_stack(stack, text)),
+            takes_int8=True,
         )
         self.head = weights.part(
             "diffusion head",

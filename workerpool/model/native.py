@@ -57,10 +57,14 @@ class NativeHead:
         pairs = zip(step.norms, step.ffns, strict=True)
         layers = [calls.HeadLayer(gain=norm.gain, **_matrices(up=ffn.up, down=ffn.down)) for norm, ffn in pairs]
         matrices = _matrices(condition=head.condition, modulate=head.modulate, first=step.first, last=step.last)
-        self._head = calls.Head(layers=layers, time_embeddings=head.time_embeddings, count=len(layers), eps=step.eps, **matrices)
+        self._head = calls.Head(
+            layers=layers, time_embeddings=head.time_embeddings, count=len(layers), eps=step.eps, **matrices
+        )
         self._kernel, self._schedule = library.denoise, head.schedule
 
-    def __call__(self, noise: Tensor, hidden: Tensor, cfg_scale: Tensor, steps: Tensor, most_steps: int, _step: object) -> Tensor:
+    def __call__(
+        self, noise: Tensor, hidden: Tensor, cfg_scale: Tensor, steps: Tensor, most_steps: int, _step: object
+    ) -> Tensor:
         assert noise.dtype == hidden.dtype == cfg_scale.dtype == torch.float32 and hidden.shape[:2] == (len(noise), 2)
         timesteps, coefficients = self._schedule(steps, most_steps)
         batch = calls.Batch(
@@ -77,7 +81,7 @@ class NativeHead:
 
 class NativeCodec:
     def __init__(self, codec: Codec, library: ctypes.CDLL) -> None:
-        self._layers = [_block(layer) if isinstance(layer, Block) else _convolution(layer) for layer in codec.layers]
+        self._layers = list(map(_codec_layer, codec.layers))
         self._codec = calls.Codec(layers=self._layers, count=len(self._layers))
         self._kernel, self._state_size = library.codec, codec.state_size
         # For each convolution: the steps from one window to the next, and the steps that a window gives.
@@ -104,17 +108,23 @@ class NativeCodec:
         return y, following
 
 
-def _block(block: Block) -> calls.CodecLayer:
-    vectors = torch.stack([block.norm.gain, block.bias, block.ffn_norm.gain, block.ffn_gamma, *block.taps])
-    width, matrices = len(block.bias), _matrices(up=block.ffn.up, down=block.ffn.down)
-    return calls.CodecLayer(vectors=vectors, inputs=width, outputs=width, kernel=KERNEL, stride=1, eps=block.norm.eps, **matrices)
-
-
-def _convolution(layer: Convolution) -> calls.CodecLayer:
-    sizes = {"inputs": layer.history_shape[1], "outputs": layer.outputs, "kernel": layer.kernel, "stride": layer.stride}
-    return calls.CodecLayer(vectors=None, eps=0, **sizes, **_matrices(up=layer.product, down=layer.product))
+def _codec_layer(layer: nn.Module) -> calls.CodecLayer:
+    if isinstance(layer, Convolution):
+        sizes = {
+            "inputs": layer.history_shape[1],
+            "outputs": layer.outputs,
+            "kernel": layer.kernel,
+            "stride": layer.stride,
+        }
+        return calls.CodecLayer(vectors=None, eps=0, **sizes, **_matrices(up=layer.product, down=layer.product))
+    assert isinstance(layer, Block)
+    vectors = torch.stack([layer.norm.gain, layer.bias, layer.ffn_norm.gain, layer.ffn_gamma, *layer.taps])
+    sizes = {"inputs": len(layer.bias), "outputs": len(layer.bias), "kernel": KERNEL, "stride": 1}
+    return calls.CodecLayer(
+        vectors=vectors, eps=layer.norm.eps, **sizes, **_matrices(up=layer.ffn.up, down=layer.ffn.down)
+    )
 
 
 def _matrices(**linears: nn.Module) -> dict[str, calls.Matrix]:
-    assert all(isinstance(linear, KernelLinear) for linear in linears.values())
-    return {name: linear.matrix for name, linear in linears.items()}
+    """One in another format is left out, which its structure then refuses."""
+    return {name: linear.matrix for name, linear in linears.items() if isinstance(linear, KernelLinear)}

@@ -33,7 +33,7 @@ class Placement:
         return bool(self.converted and self.converted.shared)
 
     def weight_bytes(self, checkpoint: Checkpoint) -> int:
-        """The most that they take: a part that fails its check is left unquantised."""
+        """The head and the codec count as unquantised, which leaves room for a part that fails its check."""
         language, saved = checkpoint.config.language, checkpoint.config.dtype
         table, layers = language.vocabulary * language.hidden, language.layers * language.layer_weights
         others = checkpoint.parameters - table * (1 if language.tied else 2) - layers  # A second table is never loaded.

@@ -32,11 +32,13 @@ class Realtime(nn.Module):
             "lower language model",
             lambda weights: Stack(weights, "language_model", language, config.lower_layers),
             lambda stack: probes.run_stack(stack, text),
+            takes_int8=True,
         )
         self.upper = weights.part(
             "upper language model",
             lambda weights: Stack(weights, "tts_language_model", language, language.layers - config.lower_layers),
             hidden_states,
+            takes_int8=True,
         )
         self.head = weights.part(
             "diffusion head",

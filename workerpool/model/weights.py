@@ -67,11 +67,18 @@ class Weights:
         size = format.packed_bytes(len(bias), inputs)
         return format.linear(self._store(f"{name}.{format.name}", size, lambda: format.pack(weight())), bias, inputs)
 
-    def part(self, name: str, build: Callable[["Weights"], Part], probe: Callable[[Part], Tensor]) -> Part:
+    def part(
+        self,
+        name: str,
+        build: Callable[["Weights"], Part],
+        probe: Callable[[Part], Tensor],
+        *,
+        takes_int8: bool = False,
+    ) -> Part:
         """A part that `--quantize` may narrow. With w8a8 that happens only if `probe` then gives much the same."""
         quantised, converted = self.placement.quantised, self.placement.converted
         if not self.placement.quantises_all_parts:
-            return build(self._using(quantised, self._converted) if quantised and "language" in name else self)
+            return build(self._using(quantised, self._converted) if quantised and takes_int8 else self)
         assert quantised and converted
         record, narrow = f"{name.replace(' ', '_')}.db", None
         if (db := converted.number(record)) is None:

@@ -64,7 +64,9 @@ def new_request_id() -> str:
 
 
 class Pool:
-    def __init__(self, settings: Settings, launch: Launch | None = None, *, warn_if_slow: bool = True) -> None:
+    def __init__(
+        self, settings: Settings, launch: Launch | None = None, *, warn_if_slow: bool = True, brief: bool = False
+    ) -> None:
         self.settings = settings
         self.library = VoiceLibrary(settings.voices_folder, settings.voice)
         self._lexicon = Lexicon(read_lexicon(settings.lexicon).items() if settings.lexicon else ())
@@ -72,7 +74,7 @@ class Pool:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._room = Condition(self._lock)
-        self._workers = plan_workers(settings)
+        self._workers = plan_workers(settings, brief=brief)
         self._dispatcher = Dispatcher(settings, self._workers, self._ended)
         self._supervisor = Supervisor(self._dispatcher, self.library, self._connect, warn_if_slow=warn_if_slow)
         self.metrics = Metrics(self._workers, lambda: self.health().queue_size, self._spool_used)

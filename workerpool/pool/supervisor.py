@@ -20,14 +20,14 @@ START_SILENCE = 60  # Seconds without a heartbeat that a starting worker may tak
 RELOAD_STALL = 600  # Seconds that a worker's second start may stay in one stage. Compiling reports no progress.
 
 
-def plan_workers(settings: Settings) -> list[Worker]:
+def plan_workers(settings: Settings, *, brief: bool = False) -> list[Worker]:
     """Spread the workers over the devices."""
     decoding: Role = "decode" if settings.prefill_workers else "direct"
     roles: list[Role] = [decoding for _ in range(settings.workers or len(settings.devices))]
     roles += ["prefill" for _ in range(settings.prefill_workers)]
     devices = [settings.devices[index % len(settings.devices)] for index in range(len(roles))]
     return [
-        Worker(index, Start(settings, role, device, devices.count(device)))
+        Worker(index, Start(settings, role, device, devices.count(device), brief))
         for index, (role, device) in enumerate(zip(roles, devices, strict=True))
     ]
 

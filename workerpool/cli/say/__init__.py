@@ -30,7 +30,7 @@ from workerpool.text.lexicon import read_lexicon
 REQUEST_FLAGS = ("voice", "seed", "speed", "sample_rate", "max_seconds", "cfg_scale", "ddpm_steps")
 _NOT_FOR_THE_ENGINE = (*REQUEST_FLAGS, "lexicon")
 MAX_FILE_BYTES = 4 * MAX_TEXT_BYTES + 4  # As UTF-32.
-WORTH_COMPILING = 2_000  # Characters. A shorter text is spoken before a compiler would be done.
+WORTH_COMPILING = 2_000  # Characters. A shorter text is spoken before torch.compile would be done.
 
 
 class Say(msgspec.Struct, frozen=True):
@@ -155,12 +155,13 @@ def _expected_seconds(script: Script) -> float:
 
 def _local(args: argparse.Namespace, values: dict[str, Any], *, piped: bool) -> tuple[Pool, Options]:
     """A pool for one caller, who may take their time. Here a lone voice may be a file."""
-    suited = {"batch_per_worker": 1, "reader_timeout": 1e9, "no_compile": len(values["text"]) < WORTH_COMPILING}
+    suited = {"batch_per_worker": 1, "reader_timeout": 1e9}
     changes: dict[str, Any] = {name: value for name, value in suited.items() if given(args, name) is None}
     if is_file := os.path.isfile(values["voice"] or ""):  # noqa: PTH113 (never raises)
         changes["voice"] = values["voice"]
     settings = msgspec.structs.replace(settings_from(args, Settings, skip=_NOT_FOR_THE_ENGINE), **changes)
-    pool = Pool(settings, warn_if_slow=piped)  # A file cannot stutter.
+    # A file cannot stutter.
+    pool = Pool(settings, warn_if_slow=piped, brief=len(values["text"]) < WORTH_COMPILING)
     if is_file:
         return pool, msgspec.structs.replace(Options.checked(values | {"voice": None}), voice=pool.library.default_name)
     return pool, Options.checked(values, pool.library.names)

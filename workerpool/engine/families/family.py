@@ -12,6 +12,8 @@ from workerpool.engine.sequence import Limits, Sequence
 from workerpool.engine.slots import Slots
 from workerpool.messages import Capabilities, Job
 from workerpool.model.diffusion import DiffusionHead
+from workerpool.model.longform import LongForm
+from workerpool.model.realtime import Realtime
 
 Piece = Callable[..., tuple[Tensor, ...]]  # A part of a frame.
 S = TypeVar("S", bound=Sequence)
@@ -21,7 +23,7 @@ class Family(abc.ABC, Generic[S]):
     """A method that runs out of memory leaves its sequences as they were, so that it can be called again on fewer."""
 
     capabilities: Capabilities
-    model: nn.Module
+    model: LongForm | Realtime
 
     def __init__(self, regions: list[nn.Module], cache: KVCache, slots: Slots, limits: Limits) -> None:
         """`regions` are the modules that are worth giving to torch.compile."""

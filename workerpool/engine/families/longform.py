@@ -76,6 +76,8 @@ class LongFormSequence(Sequence):
 
 
 class LongFormFamily(Family[LongFormSequence]):
+    model: LongForm
+
     def __init__(self, model: LongForm, tokenizer: Tokenizer, cache: KVCache, slots: Slots) -> None:
         language, codecs = model.language, model.decoder.blocks + model.semantic.blocks
         regions = [*language.inputs, *language.outputs, model.head.step, *codecs]

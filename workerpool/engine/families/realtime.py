@@ -89,6 +89,8 @@ class RealtimeSequence(Sequence):
 
 
 class RealtimeFamily(Family[RealtimeSequence]):
+    model: Realtime
+
     def __init__(
         self, model: Realtime, tokenizer: Tokenizer, cache: KVCache, slots: Slots, own_voice: Voice | None
     ) -> None:

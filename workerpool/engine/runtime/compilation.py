@@ -67,7 +67,7 @@ def _compiled(module: nn.Module) -> Forward:
     """The first dimension of every argument is the batch."""
     plain, is_traced = module.forward, False
 
-    def forward(*tensors: Tensor) -> object:
+    def forward(*tensors: Tensor) -> tuple[object, bool]:
         return plain(*tensors), torch.compiler.is_compiling()
 
     compiled = torch.compile(forward, fullgraph=True, dynamic=False)

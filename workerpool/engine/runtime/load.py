@@ -49,8 +49,8 @@ def load_vibevoice(start: Start, report: Report) -> VibeVoiceEngine:
     kv_shape = memory.kv_shape(start, placement, checkpoint, slots)
     try:
         report("loading weights")
-        drop_unused(cache_folder())
         with _writing_cache(), placement.converted.in_use() if placement.converted else contextlib.nullcontext():
+            drop_unused(cache_folder())
             weights = Weights(checkpoint, placement, lambda fraction: report("loading weights", fraction))
             # The KV is left unwritten, so a CPU touches its pages only as they are used.
             cache = KVCache(torch.empty(kv_shape, dtype=placement.kv_dtype, device=device))
@@ -59,8 +59,9 @@ def load_vibevoice(start: Start, report: Report) -> VibeVoiceEngine:
             log.warning("%d of the checkpoint's tensors are not used, such as %s", len(unused), unused[0])
         keep_freed_memory()
         trial = Trial(family, settings.batch_per_worker, settings.ddpm_steps or family.capabilities.steps)
-        report("warming up" if settings.no_compile else "compiling")
-        mode = "eager" if settings.no_compile else _accelerate(family, trial, placement)
+        eager = settings.no_compile or (start.brief and not isinstance(placement.format, KernelFormat))
+        report("warming up" if eager else "compiling")
+        mode = "eager" if eager else _accelerate(family, trial, placement)
         report("warming up")
         scheduler = Scheduler(trial.batch, trial.steps, *trial.costs())
     except torch.OutOfMemoryError:

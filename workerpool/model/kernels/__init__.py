@@ -15,6 +15,7 @@ import torch
 from workerpool.model.cache import writable_folder
 from workerpool.model.kernels import matrix
 from workerpool.model.kernels.building import build, compiler
+from workerpool.model.kernels.calls import Matrix
 from workerpool.model.kernels.matrix import Panels
 
 log = logging.getLogger("workerpool")
@@ -94,10 +95,10 @@ def check_products(library: ctypes.CDLL) -> None:
     weight, x, bias = (torch.randn(shape, generator=generator) for shape in ((50, 330), (100, 330), (50,)))
     for panels in Panels:
         packed = matrix.describe(library, panels, matrix.pack(library, panels, weight), bias, weight.shape[1])
-        for rows in x.split([*range(1, 13), 22]) + (x,):
+        for rows in (*x.split([*range(1, 13), 22]), x):
             wanted = rows @ weight.T + bias
             if not ((matrix.multiply(library, rows, packed) - wanted).norm(dim=1) < 0.03 * wanted.norm(dim=1)).all():
-                raise Unusable(f"its {panels.name} product of {len(rows)} rows is wrong")
+                raise Unusable(f"its {panels.name} product is wrong")
 
 
 def _remembered_amx_rows(kernels: Kernels) -> int:
@@ -119,10 +120,14 @@ def _measure_amx_rows(library: ctypes.CDLL) -> int:
 
     def seconds(rows: int, from_rows: int) -> float:
         use_amx(library, from_rows)
-        x = torch.ones(rows, 1536)
-        return min(timeit.repeat(lambda: matrix.multiply(library, x, packed), number=1, repeat=9))
+        return _seconds(library, packed, rows)
 
     return next((rows for rows in AMX_ROWS if seconds(rows, 1) < 0.8 * seconds(rows, NEVER)), NEVER)
+
+
+def _seconds(library: ctypes.CDLL, packed: Matrix, rows: int) -> float:
+    x = torch.ones(rows, packed.inputs)
+    return min(timeit.repeat(lambda: matrix.multiply(library, x, packed), number=1, repeat=9))
 
 
 def _explain(error: Exception) -> tuple[str, str]:

@@ -97,7 +97,8 @@ static void attend(long heads, Rows queries, Branch keys, Branch values, float* 
     if (heads < HEADS) return attend<HEADS - 1>(heads, queries, keys, values, scores, outputs);
   }
   const long length = keys.length, size = keys.size;
-  keys.read([&](Rows block, long first, long count) { score<HEADS>(queries, block, count, size, {scores + first, length}); });
+  keys.read(
+      [&](Rows block, long first, long count) { score<HEADS>(queries, block, count, size, {scores + first, length}); });
   for (long head = 0; head < HEADS; head++) softmax(scores + head * length, length, 1 / std::sqrt(float(size)));
   std::fill(outputs[0], outputs[HEADS], 0.f);
   values.read([&](Rows block, long first, long count) {

@@ -43,7 +43,10 @@ class HeadLayer(Structure):
 
 class Head(Structure):
     _fields_ = _fields(
-        ("layers time_embeddings", c_void_p), ("condition modulate first last", Matrix), ("count", c_long), ("eps", c_float)
+        ("layers time_embeddings", c_void_p),
+        ("condition modulate first last", Matrix),
+        ("count", c_long),
+        ("eps", c_float),
     )
 
 
@@ -52,7 +55,9 @@ class Batch(Structure):
 
 
 class CodecLayer(Structure):
-    _fields_ = _fields(("vectors", c_void_p), ("up down", Matrix), ("inputs outputs kernel stride", c_long), ("eps", c_float))
+    _fields_ = _fields(
+        ("vectors", c_void_p), ("up down", Matrix), ("inputs outputs kernel stride", c_long), ("eps", c_float)
+    )
 
 
 class Codec(Structure):

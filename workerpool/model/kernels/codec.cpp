@@ -61,10 +61,11 @@ class CodecPass {
       const CodecLayer& layer = codec.layers[index];
       float* y = index == codec.count - 1 ? stream.output : values.get();
       follow_history(team, layer, x, steps, offset);
-      share_windows(team, stream.sequences * layer.windows(steps), [&](Team& team, const Workspace& workspace, long first, long count) {
-        if (layer.vectors) block(team, workspace, layer, steps, first, count, x, y);
-        if (!layer.vectors) convolve(team, workspace, layer, steps, first, count, y);
-      });
+      share_windows(team, stream.sequences * layer.windows(steps),
+                    [&](Team& team, const Workspace& workspace, long first, long count) {
+                      if (layer.vectors) block(team, workspace, layer, steps, first, count, x, y);
+                      if (!layer.vectors) convolve(team, workspace, layer, steps, first, count, y);
+                    });
       x = y, steps = layer.steps_after(steps), offset += layer.history() * layer.inputs;
     }
   }
@@ -113,7 +114,8 @@ class CodecPass {
     return &padded[(index * layer.stride + sequence * layer.history()) * layer.inputs];
   }
 
-  void convolve(Team& team, const Workspace& workspace, const CodecLayer& layer, long steps, long first, long count, float* y) const {
+  void convolve(Team& team, const Workspace& workspace, const CodecLayer& layer, long steps, long first, long count,
+                float* y) const {
     const long windows = layer.windows(steps), width = layer.up.outputs;
     const Rows result = workspace.multiply(team, layer.up, count, [&](long row, float* input) {
       std::copy_n(window(layer, windows, first + row), layer.up.inputs, input);
@@ -122,7 +124,8 @@ class CodecPass {
   }
 
   // x and y may be the same.
-  void block(Team& team, const Workspace& workspace, const CodecLayer& layer, long steps, long first, long count, const float* x, float* y) const {
+  void block(Team& team, const Workspace& workspace, const CodecLayer& layer, long steps, long first, long count,
+             const float* x, float* y) const {
     const long width = layer.inputs, inner_width = layer.down.inputs;
     const float *bias = layer.vector(BIAS), *taps = layer.vector(FIRST_TAP);
     const Rows inner = workspace.multiply(team, layer.up, count, [&](long row, float* input) {
@@ -142,7 +145,9 @@ class CodecPass {
 #pragma omp simd
       for (long i = 0; i < inner_width; i++) input[i] = gelu(own[i]);
     });
-    team.share_rows(count, width, [&](long row) { add_scaled(result[row], layer.vector(FFN_GAMMA), width, y + (first + row) * width); });
+    team.share_rows(count, width, [&](long row) {
+      add_scaled(result[row], layer.vector(FFN_GAMMA), width, y + (first + row) * width);
+    });
   }
 
   const Codec& codec;

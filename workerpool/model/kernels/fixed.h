@@ -78,7 +78,8 @@ struct Fixed : OnVectors {
       Weight rounded[CHUNK];
       const long count = std::min(CHUNK, depth - first);
       round(weights + first, count, step, rounded);
-      for (long k = 0; k < count; k += 2) std::memcpy((Weight*)(panel + bytes(first + k)) + 2 * column, rounded + k, 2 * sizeof(Weight));
+      for (long k = 0; k < count; k += 2)
+        std::memcpy((Weight*)(panel + bytes(first + k)) + 2 * column, rounded + k, 2 * sizeof(Weight));
     }
     return step;
   }

@@ -48,7 +48,9 @@ struct Float32 : FloatInputs {
 
   template <int ROWS>
   static void multiply(const Chunk* x, long depth, const char* w, Lookahead ahead, Sums* sums) {
-    const auto weights = [w](long first, long k, int side) { return load<Floats>(w + bytes(first + k) + side * 4 * LANES); };
+    const auto weights = [w](long first, long k, int side) {
+      return load<Floats>(w + bytes(first + k) + side * 4 * LANES);
+    };
     accumulate<ROWS, bytes(1)>(x, depth, weights, ahead, sums);
   }
 };

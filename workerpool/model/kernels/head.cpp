@@ -70,13 +70,15 @@ class Denoising {
  private:
   static std::vector<const Matrix*> matrices(const Head& head) {
     std::vector<const Matrix*> all{&head.first, &head.last};
-    for (long index = 0; index < head.count; index++) all.insert(all.end(), {&head.layers[index].up, &head.layers[index].down});
+    for (long index = 0; index < head.count; index++)
+      all.insert(all.end(), {&head.layers[index].up, &head.layers[index].down});
     return all;
   }
 
   // A row's modulation is a shift, a scale and a gate for each layer, and then a last shift and scale.
   Rows velocities(Team& team, Rows modulation) const {
-    Rows y = workspace.multiply(team, head.first, rows, [&](long row, float* input) { std::copy_n(x[row / 2], latent, input); });
+    Rows y = workspace.multiply(team, head.first, rows,
+                                [&](long row, float* input) { std::copy_n(x[row / 2], latent, input); });
     for (long index = 0;; index++) {
       const auto modulated = [&](long row, float* input) {
         float* residual = &residuals[row * hidden];
@@ -85,12 +87,14 @@ class Denoising {
         if (!index) std::copy_n(y[row], hidden, residual);
         const float* gain = index < head.count ? head.layers[index].gain : nullptr;
         const float norm = inverse_rms(residual, hidden, head.eps);
-        for (long i = 0; i < hidden; i++) input[i] = residual[i] * norm * (gain ? gain[i] : 1) * (1 + scale[i]) + shift[i];
+        for (long i = 0; i < hidden; i++)
+          input[i] = residual[i] * norm * (gain ? gain[i] : 1) * (1 + scale[i]) + shift[i];
       };
       if (index == head.count) return workspace.multiply(team, head.last, rows, modulated);
       const HeadLayer& layer = head.layers[index];
       y = workspace.multiply(team, layer.up, rows, modulated);
-      y = workspace.multiply(team, layer.down, rows, [&](long row, float* input) { swiglu(y[row], layer.down.inputs, input); });
+      y = workspace.multiply(team, layer.down, rows,
+                             [&](long row, float* input) { swiglu(y[row], layer.down.inputs, input); });
     }
   }
 

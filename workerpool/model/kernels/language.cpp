@@ -48,14 +48,14 @@ class Pass {
       });
       team.share(rows, [&](long row) { rotate_and_keep(index, row, y[row]); });
       attend_all(team, index, y, attended);
-      y = workspace.multiply(team, layer.out, rows, [&](long row, float* input) {
-        std::copy_n(attended[row], attended.stride, input);
-      });
+      y = workspace.multiply(team, layer.out, rows,
+                             [&](long row, float* input) { std::copy_n(attended[row], attended.stride, input); });
       y = workspace.multiply(team, layer.up, rows, [&](long row, float* input) {
         add(y[row], hidden, x[row]);
         normalise(x[row], layer.mlp_gain, hidden, stack.eps, input);
       });
-      y = workspace.multiply(team, layer.down, rows, [&](long row, float* input) { swiglu(y[row], layer.down.inputs, input); });
+      y = workspace.multiply(team, layer.down, rows,
+                             [&](long row, float* input) { swiglu(y[row], layer.down.inputs, input); });
     }
     if (stack.count) team.share(rows, [&](long row) { add(y[row], hidden, x[row]); });
   }
@@ -98,7 +98,8 @@ class Pass {
       const long kv_head = item / parts / layout.rows, row = item / parts % layout.rows, part = item % parts;
       const auto branch = [&](Side side) {
         const int32_t* table = layout.tables + row * layout.width;
-        return Branch{pool(layer, side)[0] + kv_head * size, table, layout.positions[row] + 1, layout.block_size, kv_width, size};
+        return Branch{
+            pool(layer, side)[0] + kv_head * size, table, layout.positions[row] + 1, layout.block_size, kv_width, size};
       };
       const long first = part * group / parts, heads = (part + 1) * group / parts - first;
       const long at = (kv_head * group + first) * size;

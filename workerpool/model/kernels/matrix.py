@@ -27,7 +27,10 @@ def packed_bytes(library: ctypes.CDLL, panels: Panels, outputs: int, inputs: int
 
 def pack(library: ctypes.CDLL, panels: Panels, weight: Tensor) -> Tensor:
     """[outputs, inputs] -> bytes"""
-    packed, is_bfloat16 = torch.empty(packed_bytes(library, panels, *weight.shape), dtype=torch.uint8), weight.dtype == torch.bfloat16
+    packed, is_bfloat16 = (
+        torch.empty(packed_bytes(library, panels, *weight.shape), dtype=torch.uint8),
+        weight.dtype == torch.bfloat16,
+    )
     matrix = Matrix(packed=packed, bias=None, format=panels, outputs=len(weight), inputs=weight.shape[1])
     call(library.pack, matrix, (weight if is_bfloat16 else weight.float()).contiguous(), is_bfloat16)
     return packed
@@ -35,7 +38,9 @@ def pack(library: ctypes.CDLL, panels: Panels, weight: Tensor) -> Tensor:
 
 def describe(library: ctypes.CDLL, panels: Panels, packed: Tensor, bias: Tensor, inputs: int) -> Matrix:
     padding = _measure(library.padded_outputs, panels, len(bias), inputs) - len(bias)
-    return Matrix(packed=packed, bias=functional.pad(bias, (0, padding)), format=panels, outputs=len(bias), inputs=inputs)
+    return Matrix(
+        packed=packed, bias=functional.pad(bias, (0, padding)), format=panels, outputs=len(bias), inputs=inputs
+    )
 
 
 def multiply(library: ctypes.CDLL, x: Tensor, matrix: Matrix) -> Tensor:

@@ -2,7 +2,7 @@
 
 #include "arithmetic.h"
 
-constexpr long STREAM_BYTES = 16 * 1024;  // That each stream of the lookahead reads before they all move on.
+constexpr long STREAM_BYTES = 16 * 1024;   // That each stream of the lookahead reads before they all move on.
 constexpr long CACHED_BYTES = 256 * 1024;  // Of a block's inputs: what surely stays in the second-level cache.
 
 long Matrix::columns() const { return round_up(outputs, PANEL); }
@@ -29,7 +29,8 @@ void Workspace::convert(const Matrix& matrix, long rows, long first, long count,
     using Arithmetic = typename decltype(tag)::Type;
     auto* chunks = (typename Arithmetic::Chunk*)converted.get() + first;
     for (long k = 0; k < x.stride; k += CHUNK, chunks += rows) {
-      for (long row = 0; row < count; row++) Arithmetic::convert(x[row] + k, std::min(CHUNK, x.stride - k), chunks[row]);
+      for (long row = 0; row < count; row++)
+        Arithmetic::convert(x[row] + k, std::min(CHUNK, x.stride - k), chunks[row]);
     }
   });
 }
@@ -76,7 +77,8 @@ class Product {
     const long count = block.size(), tiles = ceil_div(count, Arithmetic::TILE_ROWS);
     alignas(LINE) Sums sums[BLOCK_ROWS];
     std::memset(sums, 0, round_up(count, Arithmetic::ROWS_AT_A_TIME) * sizeof(Sums));
-    for (long row = 0; inputs.first && row < count; row++) std::memcpy(sums[row], y[block.first + row] + column, sizeof(Sums));
+    for (long row = 0; inputs.first && row < count; row++)
+      std::memcpy(sums[row], y[block.first + row] + column, sizeof(Sums));
 
     Range tile[BLOCK_ROWS / Arithmetic::TILE_ROWS];
     for (long i = 0; i < tiles; i++) tile[i] = part_of(count, tiles, i);
@@ -144,7 +146,8 @@ extern "C" bool product(const Matrix* matrix, const float* x, long rows, float* 
         const Rows result = workspace.multiply(team, *matrix, count, [&](long row, float* input) {
           std::copy_n(x + (first + row) * inputs, inputs, input);
         });
-        team.share_rows(count, outputs, [&](long row) { std::copy_n(result[row], outputs, y + (first + row) * outputs); });
+        team.share_rows(count, outputs,
+                        [&](long row) { std::copy_n(result[row], outputs, y + (first + row) * outputs); });
       }
     });
   });

@@ -4,7 +4,8 @@
 // takes that out again.
 //
 // Without VNNI, products are added in 16 bits, since widening each would leave them no faster than 16-bit ones. A sum
-// takes a quarter of a group, and the steps are chosen so that by Cauchy-Schwarz it fits. On the way it may wrap around.
+// takes a quarter of a group, and the steps are chosen so that by Cauchy-Schwarz it fits. On the way it may wrap
+// around.
 
 #pragma once
 
@@ -66,7 +67,8 @@ struct Rotated : OnVectors {
     float all_steps[CHUNK / GROUP][2];
     for (long i = 0; i < depth / GROUP; i++) groups[i].rotate(x + i * GROUP);
     // vpmaddubsw saturates unless a pair of inputs times 255 fits in 16 bits.
-    for (long i = 0; i < depth / GROUP; i++) groups[i].choose_steps<!NARROW_SUMS, NARROW_SUMS, INPUT_LENGTH>(all_steps[i]);
+    for (long i = 0; i < depth / GROUP; i++)
+      groups[i].choose_steps<!NARROW_SUMS, NARROW_SUMS, INPUT_LENGTH>(all_steps[i]);
     for (long first = 0; first < depth; first += GROUP) {
       const auto& steps = all_steps[first / GROUP];
       int32_t totals[4];
@@ -93,8 +95,10 @@ struct Rotated : OnVectors {
       for (float& step : steps) store(&step, (load<uint32_t>(&step) + 0xffff) & 0xffff0000u);  // The next bfloat16 up.
       rotated.round<false>(steps, quads, totals);
       for (long run = 0; run < RUNS; run++, panel += bytes(RUN)) {
-        for (long quad = 0; quad < RUN / 4; quad++) store(panel + 4 * (quad * PANEL + column), quads[run * RUN / 4 + quad]);
-        store<uint16_t>(panel + PANEL * RUN + 4 * (column % LANES) + 2 * (column / LANES), load<uint32_t>(steps + run) >> 16);
+        for (long quad = 0; quad < RUN / 4; quad++)
+          store(panel + 4 * (quad * PANEL + column), quads[run * RUN / 4 + quad]);
+        store<uint16_t>(panel + PANEL * RUN + 4 * (column % LANES) + 2 * (column / LANES),
+                        load<uint32_t>(steps + run) >> 16);
       }
     }
     return 1;
@@ -118,7 +122,8 @@ struct Rotated : OnVectors {
         if (k % 16 == 0) ahead.advance<16 * PANEL>();
         const Integers left = load<Integers>(w + k * PANEL), right = load<Integers>(w + (k + 2) * PANEL);
 #pragma GCC unroll 12
-        for (int row = 0; row < ROWS; row++) add_quads(exact[row], left, right, broadcast(x[row].values + run * RUN + k));
+        for (int row = 0; row < ROWS; row++)
+          add_quads(exact[row], left, right, broadcast(x[row].values + run * RUN + k));
       }
 #pragma GCC unroll 12
       for (int row = 0; row < ROWS; row++) add_run(exact[row], x[row].steps[run], w, sums[row]);

@@ -103,7 +103,8 @@ class RotatedGroup {
   template <class Combine>
   static Eight across(const Eight (&v)[4], Combine combine) {
     const auto neighbours = [combine](Eight a, Eight b) {
-      return combine(Eight{a[0], a[2], b[0], b[2], a[4], a[6], b[4], b[6]}, Eight{a[1], a[3], b[1], b[3], a[5], a[7], b[5], b[7]});
+      return combine(Eight{a[0], a[2], b[0], b[2], a[4], a[6], b[4], b[6]},
+                     Eight{a[1], a[3], b[1], b[3], a[5], a[7], b[5], b[7]});
     };
     const Eight halves = neighbours(neighbours(v[0], v[1]), neighbours(v[2], v[3]));
     return combine(halves, swapped<4>(halves));

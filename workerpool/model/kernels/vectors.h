@@ -50,7 +50,7 @@ static inline void store(void* address, Value value) {
 static inline Integers broadcast(const void* address) {
 #if X86
   Integers lanes;  // AMD's processors do this in the load unit only if it is asked for as floats.
-  asm("vbroadcastss %1, %0" : "=v"(lanes) : "m"(*(const char(*)[4])address));
+  asm("vbroadcastss %1, %0" : "=v"(lanes) : "m"(*(const char (*)[4])address));
   return lanes;
 #else
   return Integers{} + load<int32_t>(address);
