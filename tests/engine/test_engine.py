@@ -1,6 +1,7 @@
 """What holds for every family, and the long-form one's own rules."""
 
 import hashlib
+import itertools
 from unittest import mock
 
 import msgspec
@@ -13,6 +14,7 @@ from tests.engine.rig import Rig, kv_blocks, torch_products
 from tests.fixtures.readback.reader import text_of
 from tests.support import READBACK
 from workerpool.engine.scheduling.admission import _swap_out
+from workerpool.engine.scheduling.costs import Cost
 from workerpool.engine.sequence import State
 from workerpool.messages import Failed, Prefilled, Stats, Voice
 from workerpool.model import kernels
@@ -277,6 +279,10 @@ def test_a_listener_who_is_playing_is_not_swapped_out_for_an_older_one_who_is_no
 @pytest.mark.parametrize(("seconds", "finishes"), [(0, True), (10**6, False)])
 def test_a_file_that_has_starved_gets_its_blocks_though_listeners_keep_coming(cramped, monkeypatch, seconds, finishes):
     monkeypatch.setattr("workerpool.engine.scheduling.admission.STARVED_SECONDS", seconds)
+    clock = itertools.count(step=0.005).__next__  # Who runs depends on the time, so it must not be this machine's.
+    monkeypatch.setattr("workerpool.engine.engine.time", mock.Mock(monotonic=clock))
+    monkeypatch.setattr("workerpool.engine.engine.wait_for", lambda device: clock())
+    cramped.engine.scheduler.prefill, cramped.engine.scheduler.decode = Cost(0.005, 1e-4), Cost(0.01, 0.002)
     listeners = [cramped.add("Here is one of the many.", voice="a", listener=True)]
     book = cramped.add("A chapter that goes on and on and on. " * 2 + "The end.", voice="b")
     for _ in range(250):

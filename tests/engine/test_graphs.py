@@ -64,7 +64,7 @@ def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, seqused_
 @pytest.fixture(autouse=True)
 def without_our_cpu_kernels(monkeypatch):
     """As on a GPU. The tape would not see them."""
-    monkeypatch.setattr("workerpool.model.kernels.available", lambda: False)
+    monkeypatch.setattr("workerpool.model.kernels.best", lambda: None)
 
 
 def capture(rig, how):
@@ -88,7 +88,7 @@ def test_buckets_end_at_the_batch():
 def test_replayed_pieces_with_padding_rows_give_upstreams_audio(monkeypatch):
     monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
     monkeypatch.setattr(graphs, "buckets", lambda _: [2, 6])
-    rig = Rig(parity.CHECKPOINT, parity.VOICES, batch_per_worker=6)
+    rig = Rig(parity.CHECKPOINT, parity.VOICES, batch_per_worker=6, no_compile=True)
     assert capture(rig, capture_on_tape)
     assert isinstance(rig.family.pieces.language, graphs.Graphed)
     assert min(scores_in_a_batch(rig, parity.CASES[1:])) >= 60
@@ -100,7 +100,7 @@ def test_a_wrong_fused_kernel_is_caught_at_start_up(monkeypatch, caplog):
 
     monkeypatch.setattr(graphs, "buckets", lambda batch: [batch])
     monkeypatch.setattr(varlen, "varlen_attn", misplaced)
-    rig = Rig(parity.CHECKPOINT, parity.VOICES, batch_per_worker=2)
+    rig = Rig(parity.CHECKPOINT, parity.VOICES, batch_per_worker=2, no_compile=True)
     assert capture(rig, capture_on_tape)
     assert rig.family.pieces.language == rig.family.language
     assert "The language graph differs" in caplog.text
@@ -112,7 +112,7 @@ def test_graphs_that_ignore_new_inputs_are_dropped(caplog):
         outputs = call()
         return lambda: outputs
 
-    rig = Rig(parity.CHECKPOINT, parity.VOICES, batch_per_worker=2)
+    rig = Rig(parity.CHECKPOINT, parity.VOICES, batch_per_worker=2, no_compile=True)
     assert not capture(rig, stale)
     assert rig.family.pieces.buckets == ()
     assert "The solver graph differs" in caplog.text

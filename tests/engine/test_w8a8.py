@@ -4,11 +4,11 @@ import errno
 import os
 import time
 
+import numpy as np
 import pytest
 
 from tests import parity
 from tests.engine.rig import Rig
-from tests.parity import snr
 from workerpool.errors import SetupError
 from workerpool.model import kernels
 from workerpool.model.formats import KernelFormat, KernelLinear
@@ -52,7 +52,8 @@ def say(rig, case=parity.CASES[1], **options):
 def test_every_part_is_quantised_and_a_first_frame_stays_near_float32(model, voices, cases, parts):
     exact, rig = Rig(model, voices), Rig(model, voices, quantize="w8a8")
     assert (rig.engine.ready.mode, quantised_parts(rig)) == ("compiled", parts)
-    assert 22 < min(snr(say(exact, case, max_frames=1), say(rig, case, max_frames=1)) for case in cases) < 60
+    for case in cases:
+        assert 22 < parity.snr(*(np.frombuffer(say(each, case, max_frames=1), "<i2") for each in (exact, rig))) < 60
 
 
 def test_a_part_that_8_bits_would_spoil_is_left_as_it_is_on_every_start(tmp_path, caplog):

@@ -116,7 +116,7 @@ def test_what_compiling_lacks_is_named(cache, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr("sysconfig.get_path", lambda *_, **__: str(tmp_path))
     with torch._inductor.config.patch(cpp_cache_precompile_headers=True):
-        assert not compilation.compile_regions([], exact=True, warm_up=fail)
+        assert not compilation.compile_regions([], tolerance=0, warm_up=fail)
         assert not torch._inductor.config.cpp_cache_precompile_headers
     assert "Install openssl" in caplog.text
     assert "Python.h is missing" in caplog.text

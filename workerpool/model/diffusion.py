@@ -77,8 +77,10 @@ class DiffusionHead(nn.Module):
 
     def schedule(self, steps: Tensor, most_steps: int) -> tuple[Tensor, Tensor]:
         """Each row's timesteps [most_steps, rows] and the solver's coefficients [most_steps, rows, 5]."""
-        timesteps, coefficients = (table[steps, :most_steps] for table in (self.timesteps, self.coefficients))
-        return timesteps.T.contiguous(), coefficients.transpose(0, 1).contiguous()
+        timesteps, coefficients = (table[steps].transpose(0, 1) for table in (self.timesteps, self.coefficients))
+        return timesteps[:most_steps].contiguous(), coefficients[:most_steps].clone(
+            memory_format=torch.contiguous_format
+        )
 
 
 def _embed_timesteps(weights: Weights, config: Config) -> Tensor:

@@ -46,7 +46,8 @@ class NativeStack:
         return y
 
 
-def _language_layer(first: AttentionInput, second: AttentionOutput) -> calls.LanguageLayer:
+def _language_layer(first: nn.Module, second: nn.Module) -> calls.LanguageLayer:
+    assert isinstance(first, AttentionInput) and isinstance(second, AttentionOutput)
     matrices = _matrices(qkv=first.qkv, out=second.out, up=second.mlp.up, down=second.mlp.down)
     return calls.LanguageLayer(attention_gain=first.norm.gain, mlp_gain=second.norm.gain, **matrices)
 
@@ -125,6 +126,6 @@ def _codec_layer(layer: nn.Module) -> calls.CodecLayer:
     )
 
 
-def _matrices(**linears: nn.Module) -> dict[str, calls.Matrix]:
+def _matrices(**linears: object) -> dict[str, calls.Matrix]:
     """One in another format is left out, which its structure then refuses."""
     return {name: linear.matrix for name, linear in linears.items() if isinstance(linear, KernelLinear)}

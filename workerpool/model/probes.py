@@ -13,7 +13,7 @@ TOKENS, FRAMES, STEPS, CFG_SCALE = 16, 8, 10, 1.3
 
 def text(embed: Embedding) -> Tensor:
     """[TOKENS, hidden]. Real embeddings raise a trained model's outliers, and a low id is a common token."""
-    return embed([(262 + 37 * at) % len(embed.table) for at in range(TOKENS)])
+    return embed.forward([(262 + 37 * at) % len(embed.table) for at in range(TOKENS)])
 
 
 def latents(size: int, scale: Tensor, bias: Tensor) -> Tensor:
