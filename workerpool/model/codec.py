@@ -1,7 +1,7 @@
 """The streaming codec, channels last: [rows, time, channels]. Each layer takes its history and returns the next."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from workerpool.model.config import CodecConfig
 from workerpool.model.formats import Linear
-from workerpool.model.layers import FeedForward, Norm
+from workerpool.model.layers import FeedForward, Norm, rms_norm
 from workerpool.model.weights import Weights
 
 KERNEL = 7
@@ -48,6 +48,16 @@ def _upward(weights: Weights, name: str, inputs: int, outputs: int, stride: int)
     return Convolution(product, inputs, outputs, kernel=2, stride=1)
 
 
+def mix(x: Tensor, history: Tensor, gain: Tensor, taps: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """x plus the depthwise convolution of its norm, and the next history."""
+    time = x.shape[1]
+    window = torch.cat([history, rms_norm(x, eps) * gain], 1)
+    x = x + bias
+    for tap in range(KERNEL):
+        x = torch.addcmul(x, window[:, tap : tap + time], taps[tap])
+    return x, window[:, time:].clone()
+
+
 class Block(nn.Module):
     """A depthwise convolution and a feed-forward layer, each with its residual."""
 
@@ -63,14 +73,11 @@ class Block(nn.Module):
         down = weights.linear(f"{name}.ffn.linear2", width, EXPANSION * width, bias=True)
         self.ffn = FeedForward(up, down, gated=False)
         self.ffn_gamma = weights.floats(f"{name}.ffn_gamma", width)
+        self.mix: Callable[..., tuple[Tensor, Tensor]] = mix  # A Triton kernel may take its place.
 
     def forward(self, x: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
-        time = x.shape[1]
-        window = torch.cat([history, self.norm(x)], 1)
-        x = x + self.bias
-        for tap in range(KERNEL):
-            x = torch.addcmul(x, window[:, tap : tap + time], self.taps[tap])
-        return torch.addcmul(x, self.ffn(self.ffn_norm(x)), self.ffn_gamma), window[:, time:].clone()
+        x, history = self.mix(x, history, self.norm.gain, self.taps, self.bias, self.norm.eps)
+        return torch.addcmul(x, self.ffn(self.ffn_norm(x)), self.ffn_gamma), history
 
 
 class Codec(nn.Module):

@@ -1,6 +1,7 @@
 """Weight formats. Each packs a matrix and multiplies by it, with float32 in and out."""
 
 import abc
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from workerpool.model.kernels.matrix import Panels
 
 ROWS_AT_A_TIME = 128  # Of weights to round: few enough that their float32 form stays in the processor's cache.
 NARROW = 64  # With so few inputs or outputs, rotating the inputs takes longer than 8 bits save.
+WIDENED_AT_ONCE = 2**25  # Weights. The 7B's largest matrix would take 0.7 GB in float32.
 
 
 class Format(abc.ABC):
@@ -49,7 +51,8 @@ class Linear(nn.Module):
 
 @dataclass(frozen=True)
 class TorchFormat(Format):
-    """torch's own product: every GPU, and a CPU with no compiler. int8 weights are widened before each product."""
+    """For every GPU, and a CPU with no compiler. Weights `stored` in a narrower type than is `computed` in are widened
+    for each product, unless a Triton kernel multiplies them as they are."""
 
     stored: torch.dtype
     computed: torch.dtype
@@ -87,10 +90,24 @@ class TorchLinear(Linear):
         split, self.computed, self.bias = format.scale_bytes(len(bias)), format.computed, bias
         self.scale = packed[:split].clone().view(torch.float32) if split else torch.ones_like(bias)
         self.weight = packed[split:].view(format.stored).view(len(bias), inputs).detach()
+        self.weight_bytes = self.weight.view(torch.uint8).detach()
+        self.stored = format.stored
+        self.kernel: Callable[[Tensor, Tensor, torch.dtype, Tensor, Tensor], Tensor] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = functional.linear(x.to(self.computed), self.weight.to(self.computed)).float()
-        return torch.addcmul(self.bias, y, self.scale)
+        if self.kernel is not None:
+            return self.kernel(x.to(self.computed), self.weight_bytes, self.stored, self.scale, self.bias)
+        return multiply(x.to(self.computed), self.weight, self.scale, self.bias)
+
+
+def multiply(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    """x @ weight.T * scale + bias. The product is in the type of `x`, and the result in float32."""
+    if weight.dtype == x.dtype or weight.numel() <= WIDENED_AT_ONCE:
+        y = functional.linear(x, weight.to(x.dtype))
+    else:
+        pieces = weight.split(WIDENED_AT_ONCE // weight.shape[1] // 64 * 64)  # Tensor cores want round sizes.
+        y = torch.cat([functional.linear(x, piece.to(x.dtype)) for piece in pieces], -1)
+    return torch.addcmul(bias, y.float(), scale)
 
 
 @dataclass(frozen=True)
