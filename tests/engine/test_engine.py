@@ -94,19 +94,21 @@ def test_a_voice_that_makes_nan_fails_alone(rig):
     assert isinstance(rig.endings[bad.id], Failed)
 
 
-def test_running_out_of_memory_fails_only_the_request_that_cannot_run_alone(rig):
+@pytest.mark.parametrize("is_async", [False, True])
+def test_running_out_of_memory_fails_only_the_request_that_cannot_run_alone(rig, monkeypatch, is_async):
     texts = ["First one.", "Greedy one.", "Third one.", "Fourth one."]
     ids = [rig.add(text, voice="a") for text in texts]
     while not all(rig.audio[job] for job in ids):
         rig.step()
-    greedy = rig.engine.sequences[ids[1]].slot
+    greedy, start_frame = rig.engine.sequences[ids[1]], rig.family.start_frame
 
-    def codec(slots, *rest):
-        if greedy in slots:
+    def start_unless_greedy(sequences):
+        if greedy in sequences:
             torch.empty(2**60, dtype=torch.uint8)
-        return rig.family.codec(slots, *rest)
+        return start_frame(sequences)
 
-    rig.family.pieces = rig.family.pieces._replace(codec=codec)
+    monkeypatch.setattr(rig.family, "start_frame", start_unless_greedy)
+    monkeypatch.setattr(rig.family, "is_async", is_async)
     rig.finish()
     assert "out of memory" in rig.endings[ids[1]].reason
     assert [said(rig.audio[ids[index]]) for index in (0, 2, 3)] == [texts[index] for index in (0, 2, 3)]

@@ -2,15 +2,23 @@
 
 import pytest
 import torch
-from torch.nn.attention import varlen
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests import parity
-from tests.engine.rig import Rig
-from workerpool.engine.runtime import graphs
+from tests.engine.rig import Rig, torch_products
+from tests.model.builds import draw
+from tests.model.test_native import paged
+from workerpool.engine.program import Download, Program
+from workerpool.engine.runtime import compilation, graphs
 from workerpool.engine.runtime.trial import Trial
+from workerpool.model import attention
 
+FAMILIES = {
+    "longform": (parity.CHECKPOINT, parity.VOICES, parity.CASES),
+    "realtime": (parity.REALTIME_CHECKPOINT, parity.REALTIME_VOICES, parity.REALTIME_CASES),
+}
+each_family = pytest.mark.parametrize(("model", "voices", "cases"), FAMILIES.values(), ids=FAMILIES)
 HOST_SYNCS = ("_local_scalar_dense", "item", "nonzero", "masked_select", "lift_fresh", "equal", "unique")
 
 
@@ -34,7 +42,7 @@ class Tape(TorchDispatchMode):
 
 def capture_on_tape(call):
     with Tape() as tape:
-        outputs = call()
+        result = call()
 
     def replay():
         fresh = {}
@@ -43,32 +51,28 @@ def capture_on_tape(call):
             for old, new in zip(tree_leaves(recorded), tree_leaves(kernel(*args, **kwargs)), strict=True):
                 assert old.shape == new.shape
                 fresh[id(old)] = new
-        for output in outputs:
-            output.copy_(fresh[id(output)])
-        return outputs
+        return result.copy_(fresh[id(result)])
 
     return replay
 
 
-def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, seqused_k, block_table, enable_gqa):
-    """What the CUDA kernel computes for one query a row, up to 320 positions."""
-    steps, size = torch.arange(320), key.shape[1]
-    positions = torch.minimum(steps, seqused_k[:, None] - 1)
-    blocks = block_table.gather(1, positions // size).long()
-    keys, values = (part[blocks, positions % size].transpose(1, 2) for part in (key, value))
-    mask = (steps < seqused_k[:, None])[:, None, None]
-    attend = torch.nn.functional.scaled_dot_product_attention
-    return attend(query[:, :, None], keys, values, mask, enable_gqa=enable_gqa)[:, :, 0]
+@pytest.fixture
+def few_graphs(monkeypatch):
+    """A tape is slow."""
+    monkeypatch.setattr(graphs, "buckets", lambda batch: [2, batch])
+    monkeypatch.setattr(graphs, "POSITIONS", (512,))
+    monkeypatch.setattr(graphs, "PREFILL_TOKENS", (32, 256))
 
 
-@pytest.fixture(autouse=True)
-def without_our_cpu_kernels(monkeypatch):
-    """As on a GPU. The tape would not see them."""
-    monkeypatch.setattr("workerpool.model.kernels.best", lambda: None)
+def as_on_a_gpu(model=parity.CHECKPOINT, voices=parity.VOICES, batch=3):
+    with torch_products(torch.float32):  # A tape would not see our CPU kernels.
+        rig = Rig(model, voices, batch_per_worker=batch, no_compile=True)
+    rig.family.is_async = True
+    return rig
 
 
-def capture(rig, how):
-    return graphs.capture_frame(rig.family, Trial(rig.family, rig.settings.batch_per_worker, 2), 1e-3, how)
+def capture(rig, how=capture_on_tape, steps=2):
+    return graphs.capture_all(rig.family, Trial(rig.family, rig.engine.scheduler.batch, steps), 1e-3, how)
 
 
 def scores_in_a_batch(rig, cases):
@@ -85,41 +89,112 @@ def test_buckets_end_at_the_batch():
     ]
 
 
-def test_replayed_pieces_with_padding_rows_give_upstreams_audio(monkeypatch):
-    monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
-    monkeypatch.setattr(graphs, "buckets", lambda _: [2, 6])
-    rig = Rig(parity.CHECKPOINT, parity.VOICES, batch_per_worker=6, no_compile=True)
-    assert capture(rig, capture_on_tape)
-    assert isinstance(rig.family.pieces.language, graphs.Graphed)
-    assert min(scores_in_a_batch(rig, parity.CASES[1:])) >= 60
+@each_family
+def test_whole_frames_and_prompts_replayed_with_padding_give_upstreams_audio(
+    model, voices, cases, few_graphs, monkeypatch
+):
+    rig = as_on_a_gpu(model, voices, batch=6)
+    cases = [case for case in cases if parity.options(case).get("ddpm_steps", 0) <= 10]
+    assert capture(rig, steps=10)
+    assert rig.family.prefill_program is None or rig.family.prefill_program.graphs
+    monkeypatch.setattr(Program, "run_directly", None)
+    assert len(cases) > 2 and min(scores_in_a_batch(rig, cases)) >= 60
 
 
-def test_a_wrong_fused_kernel_is_caught_at_start_up(monkeypatch, caplog):
-    def misplaced(*arguments, block_table, **options):
-        return varlen_attn(*arguments, block_table=block_table.roll(2, 0), **options)
+@pytest.mark.compiler
+@each_family
+def test_what_was_compiled_in_the_warm_up_takes_every_graphs_shape(model, voices, cases, few_graphs):
+    rig = as_on_a_gpu(model, voices)
+    try:
+        assert compilation.compile_regions(rig.family.regions, 1e-3, Trial(rig.family, 3, 2).warm_up)
+        assert capture(rig, how=lambda call: call, steps=10)  # A tape would not see compiled code.
+        assert min(scores_in_a_batch(rig, cases[:3])) >= 60
+    finally:
+        torch.compiler.set_stance("default")
+        torch.compiler.reset()
 
-    monkeypatch.setattr(graphs, "buckets", lambda batch: [batch])
-    monkeypatch.setattr(varlen, "varlen_attn", misplaced)
-    rig = Rig(parity.CHECKPOINT, parity.VOICES, batch_per_worker=2, no_compile=True)
-    assert capture(rig, capture_on_tape)
-    assert rig.family.pieces.language == rig.family.language
-    assert "The language graph differs" in caplog.text
+
+@each_family
+def test_what_no_graph_is_large_enough_for_runs_directly(model, voices, cases, few_graphs):
+    rig = as_on_a_gpu(model, voices)
+    assert capture(rig, steps=1)
+    assert min(scores_in_a_batch(rig, cases[:3])) >= 60
+
+
+@each_family
+def test_a_step_is_one_upload_and_one_replay_and_the_host_goes_on_before_its_download(
+    model, voices, cases, few_graphs, monkeypatch
+):
+    def counted(call):
+        replay = capture_on_tape(call)
+        return lambda: (happened.append("replay"), replay())[1]
+
+    def note(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: (happened.append(name), method(*arguments))[1])
+
+    rig, happened = as_on_a_gpu(model, voices), []
+    assert capture(rig, counted)
+    job = rig.add(**parity.options(cases[0]) | {"ddpm_steps": 2})
+    while not rig.audio[job]:
+        rig.step()
+    for owner, name in (Program, "_pack"), (Download, "wait"), (rig.engine.scheduler, "plan"), (rig, "step"):
+        note(owner, name)
+    happened.clear()
+    rig.step(), rig.step()
+    assert happened == ["step", "plan", "wait", "_pack", "replay"] * 2
+
+
+@each_family
+def test_attention_that_is_wrong_only_for_a_long_row_is_caught_at_start_up(model, voices, cases, few_graphs, caplog):
+    rig = as_on_a_gpu(model, voices)
+    rig.family.attention = lambda queries, kv, positions, tables: attention.gathered(
+        queries, kv, positions.clamp(max=300), tables[:, :20]
+    )
+    assert not capture(rig)
+    assert "of the graph for Shape" in caplog.text
+    assert not rig.family.frame_program.graphs
+
+
+@each_family
+def test_a_graph_that_uses_the_wrong_slot_is_caught_at_start_up(model, voices, cases, few_graphs, monkeypatch, caplog):
+    def with_slots_in_order(call):
+        with monkeypatch.context() as patch:
+            select = torch.Tensor.index_select
+            patch.setattr(
+                torch.Tensor, "index_select", lambda x, dim, at: select(x, dim, at.sort().values if x is state else at)
+            )
+            return capture_on_tape(call)
+
+    rig = as_on_a_gpu(model, voices)
+    state = rig.family.slots.codec_state
+    assert not capture(rig, with_slots_in_order)
+    assert "of the graph for Shape" in caplog.text
+
+
+def test_graphs_that_ignore_new_inputs_are_dropped(few_graphs, caplog):
+    def stale(call):
+        result = call()
+        return lambda: result
+
+    rig = as_on_a_gpu()
+    assert not capture(rig, stale)
+    assert "The model runs without CUDA graphs" in caplog.text
     assert min(scores_in_a_batch(rig, parity.CASES[1:2])) >= 60
 
 
-def test_graphs_that_ignore_new_inputs_are_dropped(caplog):
-    def stale(call):
-        outputs = call()
-        return lambda: outputs
-
-    rig = Rig(parity.CHECKPOINT, parity.VOICES, batch_per_worker=2, no_compile=True)
-    assert not capture(rig, stale)
-    assert rig.family.pieces.buckets == ()
-    assert "The solver graph differs" in caplog.text
+def test_gathered_attention_reads_only_its_own_positions_however_many_rows_it_takes_at_once(monkeypatch):
+    monkeypatch.setattr(attention, "GATHERED_AT_ONCE", 200)
+    kv, spans = paged([(0, 1), (70, 1), (15, 3), (31, 1)], kv_heads=2, size=8)
+    layout, queries = attention.for_spans(spans, kv), draw(6, 6, 8)
+    kv.flatten(2, 3)[0, :, layout.indices] = draw(2, 6, 2, 8)
+    got = attention.gathered(queries, kv[0], layout.positions, layout.tables)
+    torch.testing.assert_close(got, layout.attend(queries, kv[0]))
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@each_family
 class TestOnCuda:
     @pytest.fixture(autouse=True)
     def fresh_compiler(self):
@@ -127,15 +202,19 @@ class TestOnCuda:
         torch.compiler.set_stance("default")
 
     @pytest.mark.parametrize("no_compile", [True, False])
-    def test_float32_gives_upstreams_audio(self, no_compile):
-        rig = Rig(parity.CHECKPOINT, parity.VOICES, device="cuda", no_compile=no_compile)
-        assert min(scores_in_a_batch(rig, parity.CASES)) >= 60
+    def test_float32_is_captured_and_gives_upstreams_audio(self, model, voices, cases, no_compile):
+        rig = Rig(model, voices, device="cuda", no_compile=no_compile)
+        assert rig.engine.ready.mode == "cuda_graph"
+        assert rig.family.prefill_program is None or rig.family.prefill_program.graphs
+        assert min(scores_in_a_batch(rig, cases)) >= 60
 
     @pytest.mark.parametrize("quantize", ["none", "int8"])
-    def test_bfloat16_is_captured_and_stays_near(self, quantize):
-        settings = {"device": "cuda", "dtype": "bfloat16", "quantize": quantize}
-        rigs = [Rig(parity.CHECKPOINT, parity.VOICES, no_compile=eager, **settings) for eager in (True, False)]
+    def test_bfloat16_is_captured_and_stays_near(self, model, voices, cases, quantize):
+        rigs = [
+            Rig(model, voices),
+            Rig(model, voices, device="cuda", dtype="bfloat16", quantize=quantize, no_compile=True),
+        ]
         assert rigs[1].engine.ready.mode == "cuda_graph"
-        for case in parity.CASES:
+        for case in cases:
             frames = (rig.say(**parity.options(case), max_frames=1) for rig in rigs)
             assert parity.snr(*(memoryview(frame).cast("h") for frame in frames)) > 20

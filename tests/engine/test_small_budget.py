@@ -100,11 +100,13 @@ class Commands(RuleBasedStateMachine):
         pytest.fail("it makes no progress")
 
 
+@pytest.mark.parametrize("is_async", [False, True], ids=["as on a CPU", "as on a GPU"])
 @pytest.mark.parametrize("family", ["longform", "realtime"])
-def test_every_sequence_ends_with_its_own_words_and_every_block_comes_back(family, tones, monkeypatch):
+def test_every_sequence_ends_with_its_own_words_and_every_block_comes_back(family, is_async, tones, monkeypatch):
     realtime, seen, clock = family == "realtime", set(), itertools.count()
     with kv_blocks(36):
         rig = Rig(*((REALTIME_READBACK, REALTIME_VOICES) if realtime else (READBACK, tones)), batch_per_worker=4)
+    rig.family.is_async = is_async
     # Nothing may depend on real time, or the orders that are tried would differ from run to run.
     monkeypatch.setattr(engine, "time", SimpleNamespace(monotonic=lambda: next(clock) / 500))
     monkeypatch.setattr(Cost, "observe", lambda *_: None)

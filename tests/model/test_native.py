@@ -135,7 +135,6 @@ def test_the_head_is_right_for_rows_with_their_own_steps_and_guidance(build, ste
         torch.linspace(1, 2, rows),
         torch.tensor(steps),
         max(steps),
-        plain.step,
     )
     with threads(team):
         assert error(native(*inputs), plain(*inputs)) < TOLERANCES[panels]

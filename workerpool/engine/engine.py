@@ -1,15 +1,20 @@
-"""The VibeVoice engine. Each step admits what fits, asks the scheduler what to run, runs it and records the result."""
+"""The VibeVoice engine. Each step admits what fits, asks the scheduler what to run, runs it and records the result.
+
+On a GPU a frame is recorded in the step after the one that started it. So while the device works, the host sends the
+last frame, takes commands, plans the next step and draws its noise.
+"""
 
 import io
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
 
 from workerpool.engine.families.family import Family
+from workerpool.engine.program import Download
 from workerpool.engine.runtime.device import wait_for
 from workerpool.engine.scheduling import admission
 from workerpool.engine.scheduling.scheduler import Decode, Prefill, Scheduler, note_audio
@@ -22,18 +27,27 @@ log = logging.getLogger("workerpool")
 OUT_OF_MEMORY = "The worker ran out of memory. Lower --batch_per_worker or --memory_per_worker."
 
 
+class Running(NamedTuple):
+    """A decode step that has been started and not recorded."""
+
+    plan: Decode
+    parts: list[tuple[list[Sequence], Download]]  # More than one only if memory ran out.
+    began: float
+
+
 class VibeVoiceEngine:
     def __init__(self, ready: Ready, family: Family[Any], scheduler: Scheduler, *, prefill_only: bool) -> None:
         self.ready, self.family, self.scheduler, self._prefill_only = ready, family, scheduler, prefill_only
         self.cache, self.slots = family.cache, family.slots
         self.sequences: dict[int, Sequence] = {}  # The oldest first.
         self._events: list[Event] = []
+        self._running: Running | None = None
         self._stats_are_stale = False
         self._unobserved: list[tuple[int, float]] = []  # Rows and seconds of the steps since audio was last made.
 
     @property
     def busy(self) -> bool:
-        return self._stats_are_stale or not all(each.is_idle for each in self.sequences.values())
+        return bool(self._running) or self._stats_are_stale or not all(each.is_idle for each in self.sequences.values())
 
     def add(self, job: Job) -> None:
         sequence, now = self.family.sequence(msgspec.structs.replace(job, kv=None)), time.monotonic()
@@ -63,23 +77,37 @@ class VibeVoiceEngine:
             sequence.paused = paused
 
     def step(self) -> list[Event]:
-        began, rows = time.monotonic(), 0
+        began = time.monotonic()
+        plan = self.scheduler.plan(list(self.sequences.values()), began) if self._running else None
+        decoded = self._record()
         admission.admit(list(self.sequences.values()), self.cache, began)
         self._report_progress()
+        plan = plan and self._still_possible(plan)
         # The front learns of an admission before the work begins, so that queue time and prefill time stay apart.
-        if not any(isinstance(event, Admitted) for event in self._events):
-            match self.scheduler.plan(list(self.sequences.values()), began):
-                case Prefill(sequences, tokens):
-                    while not _fits_in_memory(self._prefill, sequences, tokens):
-                        if not (tokens := tokens // 2):
-                            self._fail(sequences[0], OUT_OF_MEMORY)
-                            break
-                case Decode() as plan:
-                    rows = self._decode(plan)
-            self._report_progress()
+        if not plan and not any(isinstance(event, Admitted) for event in self._events):
+            plan = self.scheduler.plan(list(self.sequences.values()), time.monotonic())
+        match plan:
+            case Prefill(sequences, tokens):
+                while not _fits_in_memory(self._prefill, sequences, tokens):
+                    if not (tokens := tokens // 2):
+                        self._fail(sequences[0], OUT_OF_MEMORY)
+                        break
+                self._report_progress()
+            case Decode():
+                self._start(plan)
+                decoded = decoded if self.family.is_async else self._record()
         assert self.sequences or self.cache.available == self.cache.blocks, "a block has leaked"
-        events, self._events = [*self._events, self._stats(rows, time.monotonic() - began)], []
+        events, self._events = [*self._events, self._stats(*decoded or (0, time.monotonic() - began))], []
         return events
+
+    def _still_possible(self, plan: Prefill | Decode) -> Prefill | Decode | None:
+        """A plan that was made during the last frame, less the sequences whose state has changed since."""
+        state = State.PREFILL if isinstance(plan, Prefill) else State.DECODE
+        left = [each for each in plan.sequences if self._has(each) and each.state is state]
+        return plan._replace(sequences=left) if left else None
+
+    def _has(self, sequence: Sequence) -> bool:
+        return self.sequences.get(sequence.job.id) is sequence
 
     def _prefill(self, batch: list[Sequence], tokens: int) -> None:
         began = time.monotonic()
@@ -89,13 +117,27 @@ class VibeVoiceEngine:
         for sequence in served:
             sequence.served_at = now
 
-    def _decode(self, plan: Decode) -> int:
-        batch, began = admission.grow(plan.sequences, list(self.sequences.values()), self.cache), time.monotonic()
-        if not batch:
-            return 0
-        self._in_halves_if_needed(self.family.frame, batch)
+    def _start(self, plan: Decode) -> None:
+        if batch := admission.grow(plan.sequences, list(self.sequences.values()), self.cache):
+            running = self._running = Running(plan, [], time.monotonic())
+            self._in_halves_if_needed(lambda part: running.parts.append((part, self.family.start_frame(part))), batch)
+            for sequence in batch:
+                sequence.served_at = running.began
+                sequence.draw_ahead()
+
+    def _record(self) -> tuple[int, float] | None:
+        """Wait for the frame that is running, if any, and send its audio. Returns its rows and seconds."""
+        if not self._running:
+            return None
+        (plan, parts, began), self._running = self._running, None
+        for part, download in parts:
+            for sequence, row in zip(part, download.wait(), strict=False):
+                if self._has(sequence):
+                    self.family.follow(sequence, row)
+        if not (batch := [sequence for part, _ in parts for sequence in part]):
+            return None
         most, first = (min(n, self.family.most_pending(len(batch))) for n in (plan.most_pending, plan.first_pending))
-        pending = [each for each in batch if each.pending and each.job.id in self.sequences]
+        pending = [each for each in batch if each.pending and self._has(each)]
         pending = [each for each in pending if each.frames >= first or each.state is not State.DECODE]
         # When one must be sent all are, since the decoder's weights are read for any number of them.
         pending = pending if any(_must_send(each, most) for each in pending) else []
@@ -109,7 +151,8 @@ class VibeVoiceEngine:
             rows, seconds = (sum(each) / len(each) for each in zip(*self._unobserved, strict=True))
             self.scheduler.decode.observe(rows, seconds)
             self._unobserved.clear()
-        return len(batch)
+        self._report_progress()
+        return len(batch), now - began
 
     def _send_audio(self, batch: list[Sequence]) -> None:
         for sequence, pcm in zip(batch, self.family.audio(batch), strict=True):

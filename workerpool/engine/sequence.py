@@ -50,7 +50,7 @@ class Sequence(abc.ABC):
         self.served_at = 0.0  # When it arrived, or last ran.
         self.underrun_at: float | None = None  # When its listener's buffer runs out. None before its first audio.
         self._random = torch.Generator("cpu").manual_seed(job.seed)
-        self.noise = torch.randn(latent, generator=self._random)  # For its next frame.
+        self.noises = [torch.randn(latent, generator=self._random).numpy()]  # For its next frames.
 
     @property
     def state(self) -> State:
@@ -98,7 +98,13 @@ class Sequence(abc.ABC):
     def add_frame(self, frame: object) -> None:
         self.pending.append(frame)
         self.frames += 1
-        self.noise = torch.randn(len(self.noise), generator=self._random)
+        self.draw_ahead()
+        del self.noises[0]
+
+    def draw_ahead(self) -> None:
+        """The noise for the frame after its next, which the host can draw while the device works."""
+        if len(self.noises) == 1:
+            self.noises.append(torch.randn(len(self.noises[0]), generator=self._random).numpy())
 
     @property
     def needs_text(self) -> bool:

@@ -5,16 +5,22 @@ is no mask through which a NaN left by another request could reach it.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 # (queries [rows, heads, size], one layer's KV) -> [rows, heads, size]
 Attend = Callable[[Tensor, Tensor], Tensor]
+# The same, given also positions [rows] and tables [rows, width]. No size in it depends on their values.
+Paged = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+GATHERED_AT_ONCE = 2**15  # Positions, over all rows.
 
 
 class Span(NamedTuple):
@@ -23,6 +29,10 @@ class Span(NamedTuple):
     table: Sequence[int]
     past: int  # Positions that the branch has already.
     rows: int = 1
+
+    def blocks(self, block_size: int) -> int:
+        """Of its table, up to its last row."""
+        return -(-(self.past + self.rows) // block_size)
 
 
 class Layout(NamedTuple):
@@ -34,47 +44,44 @@ class Layout(NamedTuple):
     attend: Attend
 
 
-def for_spans(spans: Sequence[Span], kv: Tensor) -> Layout:
-    positions, tables = upload(spans, kv)
-    return Layout(positions, tables, _indices(positions, tables, kv), _by_span(lambda: spans, kv))
-
-
-def upload(spans: Sequence[Span], kv: Tensor, width: int = 0) -> tuple[Tensor, Tensor]:
-    """Each row's position [rows] and block table [rows, at least `width`], as the two functions below take them."""
-    counts = [_blocks(span, kv) for span in spans]
-    tables = np.zeros((len(spans), max(width, *counts)), np.int32)
-    for padded, span, count in zip(tables, spans, counts, strict=True):
+def arrays(spans: Sequence[Span], kv: Tensor, rows: int, width: int) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+    """Each row's position [rows] and block table [rows, width]. Those past the spans use the KV's last block."""
+    positions = [span.past + row for span in spans for row in range(span.rows)]
+    tables, first, size = np.full((rows, width), kv.shape[2] - 1, np.int32), 0, kv.shape[3]
+    for span in spans:
+        count = span.blocks(size)
         assert count <= len(span.table), "a branch has outgrown its blocks"
-        padded[:count] = span.table[:count]
-    positions = torch.tensor([span.past + row for span in spans for row in range(span.rows)], device=kv.device)
-    return positions, torch.from_numpy(tables.repeat([span.rows for span in spans], 0)).to(kv.device)
+        tables[first : first + span.rows, :count] = span.table[:count]
+        first += span.rows
+    return np.array(positions + [0] * (rows - first), np.int64), tables
 
 
-def for_rows(positions: Tensor, tables: Tensor, kv: Tensor) -> Layout:
-    """Each row is a span of its own."""
-    attend = _by_span(lambda: list(map(Span, tables.tolist(), positions.tolist())), kv)
+def for_spans(spans: Sequence[Span], kv: Tensor) -> Layout:
+    rows, width = sum(span.rows for span in spans), max(span.blocks(kv.shape[3]) for span in spans)
+    positions, tables = (torch.from_numpy(each).to(kv.device) for each in arrays(spans, kv, rows, width))
+    return for_rows(positions, tables, kv, None)
+
+
+def for_rows(positions: Tensor, tables: Tensor, kv: Tensor, paged: Paged | None) -> Layout:
+    """Without `paged`, attention waits for the host and takes a span at a time, which suits long ones."""
+    attend = (lambda queries, kv: paged(queries, kv, positions, tables)) if paged else _by_span(positions, tables)
     return Layout(positions, tables, _indices(positions, tables, kv), attend)
 
 
-def for_cuda_graph(positions: Tensor, tables: Tensor, kv: Tensor) -> Layout:
-    """FlashAttention's paged kernel, in which no shape depends on the rows' lengths."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    starts = torch.arange(len(tables) + 1, dtype=torch.int32, device=kv.device)
-    longest, lengths = tables.shape[1] * kv.shape[3], (positions + 1).int()
-
-    def attend(queries: Tensor, kv: Tensor) -> Tensor:
-        output = varlen_attn(
-            queries, kv[0], kv[1], starts, None, 1, longest, seqused_k=lengths, block_table=tables, enable_gqa=True
+def gathered(queries: Tensor, kv: Tensor, positions: Tensor, tables: Tensor) -> Tensor:
+    """The plain `Paged`. It copies all that the tables could hold, with a row's own position in place of later ones."""
+    size, outputs = kv.shape[2], []
+    offsets = torch.arange(tables.shape[1] * size, device=kv.device)
+    at_once = max(1, GATHERED_AT_ONCE // len(offsets))
+    for q, last, table in zip(*(each.split(at_once) for each in (queries, positions[:, None], tables)), strict=True):
+        read = torch.minimum(offsets, last)  # [rows, length]
+        indices = table.gather(1, read // size).long() * size + read % size
+        keys, values = kv.flatten(1, 2)[:, indices].transpose(2, 3)  # [rows, kv_heads, length, size]
+        mask = (offsets <= last)[:, None, None]
+        outputs.append(
+            scaled_dot_product_attention(q.unflatten(1, (kv.shape[3], -1)), keys, values, mask).flatten(1, 2)
         )
-        assert isinstance(output, Tensor)
-        return output
-
-    return Layout(positions, tables, _indices(positions, tables, kv), attend)
-
-
-def _blocks(span: Span, kv: Tensor) -> int:
-    return -(-(span.past + span.rows) // kv.shape[3])
+    return torch.cat(outputs).contiguous()
 
 
 def _indices(positions: Tensor, tables: Tensor, kv: Tensor) -> Tensor:
@@ -82,17 +89,24 @@ def _indices(positions: Tensor, tables: Tensor, kv: Tensor) -> Tensor:
     return tables.gather(1, positions[:, None] // size)[:, 0].long() * size + positions % size
 
 
-def _by_span(list_spans: Callable[[], Sequence[Span]], kv: Tensor) -> Attend:
+def _spans(positions: Tensor, tables: Tensor) -> list[Span]:
+    at, blocks = positions.cpu().numpy(), tables.cpu().numpy()
+    goes_on = (at[1:] == at[:-1] + 1) & (blocks[1:] == blocks[:-1]).all(1)
+    edges = [0, *(np.flatnonzero(~goes_on) + 1).tolist(), len(at)]
+    return [Span(blocks[first].tolist(), int(at[first]), end - first) for first, end in itertools.pairwise(edges)]
+
+
+def _by_span(positions: Tensor, all_tables: Tensor) -> Attend:
     """One call of SDPA for each span, on a copy of its blocks."""
     causal_mask = functools.cache(_causal_mask)  # Every layer takes the same masks.
 
     @functools.cache  # Not before it is called, since our CPU kernel reads the layout's own tables.
-    def prepare() -> tuple[Sequence[Span], list[Tensor]]:
-        spans = [span for span in list_spans() if span.rows]
-        return spans, [torch.tensor(span.table[: _blocks(span, kv)], device=kv.device) for span in spans]
+    def prepare(size: int) -> tuple[list[Span], list[Tensor]]:
+        spans = _spans(positions, all_tables)
+        return spans, [torch.tensor(span.table[: span.blocks(size)], device=positions.device) for span in spans]
 
     def attend(queries: Tensor, kv: Tensor) -> Tensor:
-        spans, tables = prepare()
+        spans, tables = prepare(kv.shape[2])
         group = queries.shape[1] // kv.shape[3]
         # The heads that share a key become further rows, so that it is read once: [1, kv_heads, rows * group, size].
         folded = queries.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)[None]

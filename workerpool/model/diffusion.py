@@ -1,7 +1,6 @@
 """The diffusion head: from noise and the two branches' hidden states to one frame's latent."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -55,16 +54,8 @@ class DiffusionHead(nn.Module):
         self.time_embeddings = _embed_timesteps(weights, config)  # [TRAINING_STEPS, hidden]
         self.timesteps, self.coefficients = (table.to(device) for table in schedules())
 
-    def forward(
-        self,
-        noise: Tensor,
-        hidden: Tensor,
-        cfg_scale: Tensor,
-        steps: Tensor,
-        most_steps: int,
-        step: Callable[..., tuple[Tensor, ...]],
-    ) -> Tensor:
-        """noise [rows, latent], hidden [rows, 2, hidden], cfg_scale and steps [rows]. `step` runs `self.step`."""
+    def forward(self, noise: Tensor, hidden: Tensor, cfg_scale: Tensor, steps: Tensor, most_steps: int) -> Tensor:
+        """noise [rows, latent], hidden [rows, 2, hidden], cfg_scale and steps [rows]."""
         condition, (timesteps, coefficients) = self.condition(hidden), self.schedule(steps, most_steps)
         x, clean = noise, torch.zeros_like(noise)
         for first in range(0, most_steps, STEPS_PER_PRODUCT):
@@ -72,7 +63,7 @@ class DiffusionHead(nn.Module):
             # The conditioning does not depend on x, so its weights are read once for all these steps.
             modulations = self.modulate(functional.silu(condition + times[:, :, None]))
             for index, modulation in enumerate(modulations, first):
-                x, clean = step(x, clean, modulation, coefficients[index], cfg_scale)
+                x, clean = self.step(x, clean, modulation, coefficients[index], cfg_scale)
         return x
 
     def schedule(self, steps: Tensor, most_steps: int) -> tuple[Tensor, Tensor]:

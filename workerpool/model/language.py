@@ -75,8 +75,8 @@ class Embedding(nn.Module):
         super().__init__()
         self.table = weights.table("language_model.embed_tokens.weight", config.vocabulary, config.hidden)
 
-    def forward(self, ids: Sequence[int]) -> Tensor:
-        return self.table[torch.tensor(ids, device=self.table.device)].float()
+    def forward(self, ids: Sequence[int] | Tensor) -> Tensor:
+        return self.table[torch.as_tensor(ids, device=self.table.device)].float()
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

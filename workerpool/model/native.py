@@ -63,9 +63,7 @@ class NativeHead:
         )
         self._kernel, self._schedule = library.denoise, head.schedule
 
-    def __call__(
-        self, noise: Tensor, hidden: Tensor, cfg_scale: Tensor, steps: Tensor, most_steps: int, _step: object
-    ) -> Tensor:
+    def __call__(self, noise: Tensor, hidden: Tensor, cfg_scale: Tensor, steps: Tensor, most_steps: int) -> Tensor:
         assert noise.dtype == hidden.dtype == cfg_scale.dtype == torch.float32 and hidden.shape[:2] == (len(noise), 2)
         timesteps, coefficients = self._schedule(steps, most_steps)
         batch = calls.Batch(

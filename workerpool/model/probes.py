@@ -30,7 +30,7 @@ def run_stack(stack: Stack, x: Tensor) -> Tensor:
 def run_head(head: DiffusionHead, hidden: Tensor) -> Tensor:
     pairs = hidden.unflatten(0, (-1, 2))
     cfg_scale, steps = torch.full([len(pairs)], CFG_SCALE), torch.full([len(pairs)], STEPS)
-    latent: Tensor = head(_noise(len(pairs), head.step.first.inputs), pairs, cfg_scale, steps, STEPS, head.step)
+    latent: Tensor = head(_noise(len(pairs), head.step.first.inputs), pairs, cfg_scale, steps, STEPS)
     return latent
 
 

@@ -1,7 +1,5 @@
 """The parts of VibeVoice-Realtime. Text passes through both stacks, and speech through the upper one alone."""
 
-from collections.abc import Sequence
-
 from torch import Tensor, nn
 
 from workerpool.model import codec, probes
@@ -58,7 +56,7 @@ class Realtime(nn.Module):
         self.acoustic_connector = connector(weights, "acoustic_connector", config.acoustic.latent, hidden)
         self.state_size = self.decoder.state_size
 
-    def text_inputs(self, ids: Sequence[int], layout: Layout, kv: Tensor) -> Tensor:
+    def text_inputs(self, ids: Tensor, layout: Layout, kv: Tensor) -> Tensor:
         """The upper stack's inputs for text: [tokens, hidden]."""
         inputs: Tensor = self.lower(self.embed(ids), layout, kv) + self.text_type
         return inputs

@@ -1,21 +1,22 @@
 """What the engine needs from a model."""
 
 import abc
-from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from workerpool.engine.kv_cache import KVCache
+from workerpool.engine.program import Array, Download, Program, Shape
 from workerpool.engine.sequence import Limits, Sequence
 from workerpool.engine.slots import Slots
 from workerpool.messages import Capabilities, Job
-from workerpool.model.diffusion import DiffusionHead
+from workerpool.model.attention import Paged, Span
 from workerpool.model.longform import LongForm
 from workerpool.model.realtime import Realtime
 
-Piece = Callable[..., tuple[Tensor, ...]]  # A part of a frame.
+Piece = tuple[list[int], Span]  # Of a prompt: its tokens, and where they go.
 S = TypeVar("S", bound=Sequence)
 
 
@@ -24,10 +25,15 @@ class Family(abc.ABC, Generic[S]):
 
     capabilities: Capabilities
     model: LongForm | Realtime
+    tokens_with_frame = 0  # The most text that a sequence takes in one decode step.
+    prefill_program: Program[Piece] | None = None
 
     def __init__(self, regions: list[nn.Module], cache: KVCache, slots: Slots, limits: Limits) -> None:
         """`regions` are the modules that are worth giving to torch.compile."""
         self.regions, self.cache, self.slots, self.limits = regions, cache, slots, limits
+        self.frame_program: Program[S] = Program(self._frame_inputs, self._frame, cache.kv.device)
+        self.attention: Paged | None = None  # A kernel for decoding, if one has proved itself.
+        self.is_async = cache.kv.is_cuda  # Whether the host can go on while the device makes a frame.
 
     @abc.abstractmethod
     def sequence(self, job: Job, tokens: list[int] | None = None) -> S:
@@ -41,9 +47,20 @@ class Family(abc.ABC, Generic[S]):
     def prefill(self, sequences: list[S], tokens: int) -> tuple[list[S], float]:
         """Do about `tokens` tokens' worth of work, in order. Returns the sequences served, and the work done."""
 
+    def start_frame(self, sequences: list[S]) -> Download:
+        """One decode step. It gives a row for each sequence, and perhaps padding after them, to pass to `follow`."""
+        longest = max(max(sequence.next_lengths) for sequence in sequences)
+        steps, width = max(sequence.job.steps for sequence in sequences), -(-longest // self.cache.block_size)
+        shape = Shape(len(sequences), self._frame_tokens(sequences), width, steps)
+        return Download(self.frame_program.run(sequences, shape, self.attention))
+
     @abc.abstractmethod
+    def follow(self, sequence: S, row: Array) -> None:
+        """The sequence may gain a pending frame, or stop. A row is the model's decision and then the frame."""
+
     def frame(self, sequences: list[S]) -> None:
-        """One decode step. Each sequence may gain a pending frame, or stop."""
+        for sequence, row in zip(sequences, self.start_frame(sequences).wait(), strict=False):
+            self.follow(sequence, row)
 
     @abc.abstractmethod
     def audio(self, sequences: list[S]) -> list[bytes | None]:
@@ -53,31 +70,41 @@ class Family(abc.ABC, Generic[S]):
         """How many frames are worth gathering before `audio`, in a batch of this size."""
         return 1
 
+    def _frame_tokens(self, sequences: list[S]) -> int:
+        return 0
+
+    @abc.abstractmethod
+    def _frame_inputs(self, sequences: list[S], shape: Shape) -> list[Array]:
+        """`_batch_inputs`, and then the family's own."""
+
+    @abc.abstractmethod
+    def _frame(self, shape: Shape, paged: Paged | None, *inputs: Tensor) -> Tensor:
+        """On the device. It changes the slots last, so that running out of memory leaves them as they were."""
+
+    def _batch_inputs(self, sequences: list[S], rows: int) -> list[Array]:
+        """The fields of a `Batch`."""
+        padding, silence = rows - len(sequences), np.zeros(self.model.config.acoustic.latent, np.float32)
+        return [
+            np.array([each.slot for each in sequences] + [self.slots.scratch] * padding, np.int64),
+            np.array([each.noises[0] for each in sequences] + [silence] * padding),
+            np.array([each.job.cfg_scale for each in sequences] + [1] * padding, np.float32),
+            np.array([each.job.steps for each in sequences] + [1] * padding, np.int64),
+        ]
+
+    def _denoise(self, batch: "Batch", hidden: Tensor, shape: Shape) -> Tensor:
+        """[rows, 2 branches, hidden] -> [rows, latent]"""
+        noise, cfg_scale = batch.noise.clone(), batch.cfg_scale.clone()  # Compiled code would specialise on a view.
+        latent: Tensor = self.model.head(noise, hidden, cfg_scale, batch.steps, shape.steps)
+        return latent
+
 
 class Batch(NamedTuple):
-    """A decode step's inputs on the device, with a row for each sequence."""
+    """What every decode step has on the device, with a row for each sequence."""
 
     slots: Tensor  # [rows]
     noise: Tensor  # [rows, latent]
     cfg_scale: Tensor  # [rows]
     steps: Tensor  # [rows]
-    most_steps: int
-
-    @classmethod
-    def of(cls, sequences: list[S], slots: Slots, padding: int = 0) -> "Batch":
-        rows, device = sequences + sequences[:1] * padding, slots.inputs.device
-        return cls(
-            torch.tensor([each.slot for each in sequences] + [slots.scratch] * padding, device=device),
-            torch.stack([each.noise for each in rows]).to(device),
-            torch.tensor([each.job.cfg_scale for each in rows], dtype=torch.float32, device=device),
-            torch.tensor([each.job.steps for each in rows], device=device),
-            max(each.job.steps for each in rows),
-        )
-
-    def denoise(self, head: DiffusionHead, hidden: Tensor, solver: Piece) -> Tensor:
-        """[rows, 2 branches, hidden] -> [rows, latent]"""
-        latent: Tensor = head(self.noise, hidden, self.cfg_scale, self.steps, self.most_steps, solver)
-        return latent
 
 
 def to_pcm(samples: Tensor) -> Tensor:

@@ -1,20 +1,20 @@
 """The 1.5B and the 7B: the whole script is a prompt, and at each step the model picks a frame or a control token."""
 
 import itertools
-from collections.abc import Callable
-from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from workerpool.engine.families.family import Batch, Family, Piece, to_pcm
 from workerpool.engine.families.voice_prefix import VoicePrefixes
 from workerpool.engine.kv_cache import KVCache, Lengths
+from workerpool.engine.program import Array, Program, Shape
 from workerpool.engine.sequence import NEGATIVE, POSITIVE, Limits, Sequence
 from workerpool.engine.slots import Slots
 from workerpool.messages import Capabilities, Job, Segment
 from workerpool.model import attention, prompt
-from workerpool.model.attention import Layout, Span
+from workerpool.model.attention import Paged
 from workerpool.model.longform import LongForm
 from workerpool.model.tokenizer import Control, Tokenizer
 from workerpool.units import FRAME_SAMPLES
@@ -24,16 +24,6 @@ CONTROLS_PER_TURN, SPARE_CONTROLS = 16, 64
 SPEAKERS = 4
 FEWEST_TOKENS = 32  # In a pass of prefill, which reads the whole branch however few tokens it takes.
 NOT_FINITE = -1  # In place of a control token.
-
-
-class Pieces(NamedTuple):
-    """The three parts of a frame, which CUDA graphs can replace. Running one twice changes nothing."""
-
-    language: Piece
-    solver: Piece
-    codec: Piece
-    buckets: tuple[int, ...] = ()  # The only batch sizes that they take, if there are such.
-    table_width: int = 0  # Of their block tables, if it is fixed.
 
 
 class LongFormSequence(Sequence):
@@ -83,7 +73,7 @@ class LongFormFamily(Family[LongFormSequence]):
         regions = [*language.inputs, *language.outputs, model.head.step, *codecs]
         super().__init__(regions, cache, slots, Limits(model.config.language.context, cache.capacity(branches=2)))
         self.model, self._tokenizer = model, tokenizer
-        self.pieces = Pieces(self.language, model.head.step, self.codec)
+        self.prefill_program: Program[Piece] = Program(self._prefill_inputs, self._prefill, cache.kv.device)
         self._prefixes = VoicePrefixes(model, tokenizer, cache)
         fixed = len(prompt.prefix_ids(tokenizer, [0] * SPEAKERS) + prompt.closing_ids(tokenizer)) + SPARE_CONTROLS
         self.capabilities = Capabilities(
@@ -109,57 +99,64 @@ class LongFormFamily(Family[LongFormSequence]):
         first = sequences[0]
         if first.blocks and first.blocks.prefix and not first.blocks.prefix.filled:
             return [first], self._prefixes.fill(first.blocks.prefix, first.job.voices, tokens)
-        spans: dict[LongFormSequence, Span] = {}
-        ids: list[int] = []
+        pieces: dict[LongFormSequence, Piece] = {}
         work = 0.0
         for sequence in sequences:
             done = sequence.lengths[POSITIVE] - sequence.prefix_lengths[POSITIVE]  # Below 0 until it has its prefix.
             cost = self.model.config.language.token_cost(sequence.lengths[POSITIVE])
-            if done >= 0 and (count := max(int((tokens - work) / cost), 0 if ids else min(tokens, FEWEST_TOKENS))) > 0:
-                piece = sequence.tokens[done : done + count]
-                ids, work, spans[sequence] = ids + piece, work + cost * len(piece), sequence.span(POSITIVE, len(piece))
-        if spans:
-            kv = self.cache.kv
-            self.model.language(self.model.embed(ids), attention.for_spans(list(spans.values()), kv), kv)
-        for sequence, span in spans.items():
-            sequence.lengths[POSITIVE] += span.rows
-        return list(spans), work
+            least = 0 if pieces else min(tokens, FEWEST_TOKENS)
+            if done >= 0 and (count := max(int((tokens - work) / cost), least)) > 0:
+                ids = sequence.tokens[done : done + count]
+                work, pieces[sequence] = work + cost * len(ids), (ids, sequence.span(POSITIVE, len(ids)))
+        if spans := [span for _, span in pieces.values()]:
+            width = max(span.blocks(self.cache.block_size) for span in spans)
+            self.prefill_program.run(list(pieces.values()), Shape(0, sum(span.rows for span in spans), width, 0), None)
+        for sequence, (ids, _) in pieces.items():
+            sequence.lengths[POSITIVE] += len(ids)
+        return list(pieces), work
 
-    def frame(self, sequences: list[LongFormSequence]) -> None:
-        pieces, slots = self.pieces, self.slots
-        padding = next((size - len(sequences) for size in pieces.buckets if size >= len(sequences)), 0)
-        batch = Batch.of(sequences, slots, padding)
-        spans = [sequence.span(branch) for sequence in sequences for branch in (POSITIVE, NEGATIVE)]
-        spans += [Span([self.cache.scratch_block], 0)] * 2 * padding
-
-        hidden, control = pieces.language(batch.slots, *attention.upload(spans, self.cache.kv, pieces.table_width))
-        latent = batch.denoise(self.model.head, hidden, pieces.solver)
-        output, inputs, state = pieces.codec(batch.slots, latent, control)
-        slots.codec_state.index_copy_(0, torch.where(control == Control.FRAME, batch.slots, slots.scratch), state)
-        slots.inputs.index_copy_(0, batch.slots, inputs)
-
-        for sequence, row in zip(sequences, output.cpu().numpy(), strict=False):  # The one copy to the host.
-            sequence.follow(int(row[0]), row[1:].tobytes())
-            if row[0] == Control.SPEECH_END:
-                slots.codec_state[sequence.slot] = 0
+    def follow(self, sequence: LongFormSequence, row: Array) -> None:
+        sequence.follow(int(row[0]), row[1:].tobytes())
 
     def audio(self, sequences: list[LongFormSequence]) -> list[bytes | None]:
-        """The next step needs a frame's samples, so `frame` has made them already."""
+        """The next step needs a frame's samples, so they are made already."""
         return [sequence.pending[0] for sequence in sequences]
 
-    def language(
-        self, slots: Tensor, positions: Tensor, tables: Tensor, lay_out: Callable[..., Layout] = attention.for_rows
-    ) -> tuple[Tensor, Tensor]:
-        """Both branches take the same input, in one pass. -> hidden [rows, 2, hidden], control [rows]"""
-        x, kv = self.slots.inputs[slots].repeat_interleave(2, 0), self.cache.kv
-        hidden = self.model.norm(self.model.language(x, lay_out(positions, tables, kv), kv)).unflatten(0, (-1, 2))
-        logits = self.model.control_logits(hidden[:, POSITIVE])
-        return hidden, torch.where(logits.isfinite().all(1), logits.argmax(1), NOT_FINITE)
+    def _prefill_inputs(self, pieces: list[Piece], shape: Shape) -> list[Array]:
+        ids = [token for ids, _ in pieces for token in ids]
+        where = attention.arrays([span for _, span in pieces], self.cache.kv, shape.tokens, shape.width)
+        return [np.array(ids + [0] * (shape.tokens - len(ids)), np.int64), *where]
 
-    def codec(self, slots: Tensor, latent: Tensor, control: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """-> each row's control token and PCM [rows, 1 + samples], its next input, and its codec's state"""
-        samples, embedding, state = self.model.decode(latent, self.slots.codec_state.index_select(0, slots))
-        framed = control == Control.FRAME
-        inputs = torch.where(framed[:, None], embedding, self.model.control_embeddings[control])
+    def _prefill(self, shape: Shape, paged: Paged | None, ids: Tensor, positions: Tensor, tables: Tensor) -> Tensor:
+        kv = self.cache.kv
+        y: Tensor = self.model.language(self.model.embed(ids), attention.for_rows(positions, tables, kv, paged), kv)
+        return y[:1].clone()  # Nothing needs it, and a graph keeps its result.
+
+    def _frame_inputs(self, sequences: list[LongFormSequence], shape: Shape) -> list[Array]:
+        spans = [sequence.span(branch) for sequence in sequences for branch in (POSITIVE, NEGATIVE)]
+        where = attention.arrays(spans, self.cache.kv, 2 * shape.rows, shape.width)
+        return [*self._batch_inputs(sequences, shape.rows), *where]
+
+    def _frame(self, shape: Shape, paged: Paged | None, *inputs: Tensor) -> Tensor:
+        """-> each row's control token and PCM: [rows, 1 + samples]"""
+        (*fields, positions, tables), model, slots, kv = inputs, self.model, self.slots, self.cache.kv
+        batch = Batch(*fields)
+        x = slots.inputs.index_select(0, batch.slots).repeat_interleave(2, 0)  # Both branches take the same input.
+        hidden = model.norm(model.language(x, attention.for_rows(positions, tables, kv, paged), kv)).unflatten(
+            0, (-1, 2)
+        )
+        logits = model.control_logits(hidden[:, POSITIVE])
+        control = torch.where(logits.isfinite().all(1), logits.argmax(1), NOT_FINITE)
+
+        latent = self._denoise(batch, hidden, shape)
+        samples, embedding, state = model.decode(latent, slots.codec_state.index_select(0, batch.slots))
+        framed, ended = control == Control.FRAME, control == Control.SPEECH_END
+        following = torch.where(framed[:, None], embedding, model.control_embeddings[control])
         control = torch.where(framed & ~samples.isfinite().all(1), NOT_FINITE, control)
-        return torch.cat([control[:, None].to(torch.int16), to_pcm(samples)], 1), inputs, state
+        result = torch.cat([control[:, None].to(torch.int16), to_pcm(samples)], 1)
+
+        # The codec goes on after a frame, starts afresh after a speech_end, and otherwise stays as it was.
+        changed = torch.where(framed | ended, batch.slots, slots.scratch)
+        slots.codec_state.index_copy_(0, changed, state.masked_fill_(ended[:, None], 0))
+        slots.inputs.index_copy_(0, batch.slots, following)
+        return result

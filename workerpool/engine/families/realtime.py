@@ -4,17 +4,19 @@ import functools
 import re
 from collections.abc import Callable
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from workerpool.engine.families.family import Batch, Family, to_pcm
 from workerpool.engine.kv_cache import KVCache, Lengths
+from workerpool.engine.program import Array, Shape
 from workerpool.engine.sequence import NEGATIVE, POSITIVE, Limits, Sequence
 from workerpool.engine.slots import Slots
 from workerpool.messages import Capabilities, Job, PromptShape, Segment, Voice
 from workerpool.model import attention
-from workerpool.model.attention import Span
+from workerpool.model.attention import Paged, Span
 from workerpool.model.realtime import Realtime
 from workerpool.model.tokenizer import Tokenizer
 from workerpool.units import FRAME_SAMPLES
@@ -24,6 +26,7 @@ BRANCHES = "positive", "negative", "lower"  # By their names in a voice prompt.
 WINDOW_TOKENS, WINDOW_FRAMES = 5, 6
 # The decoder reads its weights once for all the frames that it is given. Past so many, arithmetic is all that counts.
 DECODED_AT_ONCE, MOST_PENDING = 24, 6
+ENDS, NOT_FINITE = 1, 2  # The bits of a frame's decision.
 
 # No token spans the space before a word, so the text up to there keeps its tokens whatever follows.
 _SETTLED = re.compile(r".*\S(?= +\S)", re.DOTALL)
@@ -71,14 +74,14 @@ class RealtimeSequence(Sequence):
         fed = min(len(self.tokens), WINDOW_TOKENS * (frames // WINDOW_FRAMES + 1))
         return self._lengths_with(fed + WINDOW_TOKENS, frames)
 
-    def follow(self, latent: Tensor, ends: bool) -> None:
+    def follow(self, frame: object, ends: bool) -> None:
         """The classifier judged the frame before this one. It counts only if all the text had gone in by then."""
         if ends and self.final and self.fed == len(self.tokens):
             self.stopped = True
             return
         self.fed += len(self.window)
         self.lengths = list(self._lengths_with(self.fed, self.frames))
-        self.add_frame(latent)
+        self.add_frame(frame)
 
     def segments(self) -> list[Segment]:
         return [Segment(0, self.frames * FRAME_SAMPLES, 0 if self.stopped else None)]
@@ -89,7 +92,10 @@ class RealtimeSequence(Sequence):
 
 
 class RealtimeFamily(Family[RealtimeSequence]):
+    """Where frames run beside the host, each is decoded at once. Elsewhere its latent waits for `audio`."""
+
     model: Realtime
+    tokens_with_frame = WINDOW_TOKENS
 
     def __init__(
         self, model: Realtime, tokenizer: Tokenizer, cache: KVCache, slots: Slots, own_voice: Voice | None
@@ -140,38 +146,69 @@ class RealtimeFamily(Family[RealtimeSequence]):
         first.blocks.prefix.filled = True
         return [first], first.prefill_left
 
-    def frame(self, sequences: list[RealtimeSequence]) -> None:
-        """One pass of the upper stack takes each sequence's last frame in both branches, and then its window."""
-        model, kv, batch = self.model, self.cache.kv, Batch.of(sequences, self.slots)
-        inputs = self.slots.inputs[batch.slots]
-        windows = [(sequence, window) for sequence in sequences if (window := sequence.window)]
-        if windows:
-            lower = attention.for_spans([sequence.span(LOWER, len(window)) for sequence, window in windows], kv)
-            text = model.text_inputs([token for _, window in windows for token in window], lower, kv)
-            inputs = torch.cat([inputs, text])
-        spans, sources, picks = _plan_rows(sequences)
-        hidden = model.norm(model.upper(inputs[sources], attention.for_spans(spans, kv), kv))
-        picked = torch.cat([inputs[: len(sequences)], hidden])[picks]  # [sequences, 3, hidden]
-
-        latents = batch.denoise(model.head, picked[:, :2], model.head.step)
-        ends = model.end_classifier(picked[:, 2])[:, 0] > 0
-        self.slots.inputs.index_copy_(0, batch.slots, model.speech_inputs(latents))
-        for sequence, latent, ended in zip(sequences, latents, ends.tolist(), strict=True):
-            sequence.follow(latent, ended)
+    def follow(self, sequence: RealtimeSequence, row: Array) -> None:
+        decision = int(row[0])
+        frame = (None if decision & NOT_FINITE else row[1:].tobytes()) if self.is_async else row[1:]
+        sequence.follow(frame, ends=bool(decision & ENDS))
 
     def audio(self, sequences: list[RealtimeSequence]) -> list[bytes | None]:
-        latents = torch.stack([torch.stack(sequence.pending) for sequence in sequences])  # [rows, frames, latent]
-        slots = torch.tensor([sequence.slot for sequence in sequences], device=latents.device)
+        if self.is_async:
+            return [sequence.pending[0] for sequence in sequences]
+        device = self.cache.kv.device
+        latents = torch.from_numpy(np.array([sequence.pending for sequence in sequences])).to(device)
+        slots = torch.tensor([sequence.slot for sequence in sequences], device=device)
         samples, state = self.model.decode(latents, self.slots.codec_state.index_select(0, slots))
         pcm, finite = to_pcm(samples).cpu().numpy(), samples.isfinite().all(1).tolist()
         self.slots.codec_state.index_copy_(0, slots, state)
         return [row.tobytes() if is_finite else None for row, is_finite in zip(pcm, finite, strict=True)]
 
     def most_pending(self, rows: int) -> int:
-        return max(1, min(MOST_PENDING, DECODED_AT_ONCE // rows))
+        return 1 if self.is_async else max(1, min(MOST_PENDING, DECODED_AT_ONCE // rows))
+
+    def _frame_tokens(self, sequences: list[RealtimeSequence]) -> int:
+        return sum(len(sequence.window) for sequence in sequences)
+
+    def _frame_inputs(self, sequences: list[RealtimeSequence], shape: Shape) -> list[Array]:
+        kv, rows = self.cache.kv, 2 * shape.rows + shape.tokens
+        ids = [token for sequence in sequences for token in sequence.window]
+        lower = [sequence.span(LOWER, len(sequence.window)) for sequence in sequences]
+        upper, sources, picks = _plan_rows(sequences, shape.rows)
+        return [
+            *self._batch_inputs(sequences, shape.rows),
+            np.array(ids + [0] * (shape.tokens - len(ids)), np.int64),
+            np.array(sources + [0] * (rows - len(sources)), np.int64),
+            np.array(picks + [(0, 0, 0)] * (shape.rows - len(picks)), np.int64),
+            *attention.arrays(lower, kv, shape.tokens, shape.width),
+            *attention.arrays(upper, kv, rows, shape.width),
+        ]
+
+    def _frame(self, shape: Shape, paged: Paged | None, *inputs: Tensor) -> Tensor:
+        """One pass of the upper stack takes each sequence's last frame in both branches, and then its window."""
+        *fields, ids, sources, picks, lower_positions, lower_tables, positions, tables = inputs
+        batch, model, slots, kv = Batch(*fields), self.model, self.slots, self.cache.kv
+        x = held = slots.inputs.index_select(0, batch.slots)
+        if shape.tokens:
+            lower = attention.for_rows(lower_positions, lower_tables, kv, paged)
+            x = torch.cat([held, model.text_inputs(ids, lower, kv)])
+        hidden = model.norm(model.upper(x[sources], attention.for_rows(positions, tables, kv, paged), kv))
+        picked = torch.cat([held, hidden])[picks]  # [rows, 3, hidden]
+
+        latents = self._denoise(batch, picked[:, :2], shape)
+        decision, following = ENDS * (model.end_classifier(picked[:, 2]) > 0), model.speech_inputs(latents)
+        if self.is_async:
+            samples, state = model.decode(latents[:, None], slots.codec_state.index_select(0, batch.slots))
+            decision = decision + NOT_FINITE * ~samples.isfinite().all(1, keepdim=True)
+            result = torch.cat([decision.to(torch.int16), to_pcm(samples)], 1)
+            slots.codec_state.index_copy_(0, batch.slots, state)
+        else:
+            result = torch.cat([decision.float(), latents], 1)
+        slots.inputs.index_copy_(0, batch.slots, following)
+        return result
 
 
-def _plan_rows(sequences: list[RealtimeSequence]) -> tuple[list[Span], list[int], Tensor]:
+def _plan_rows(
+    sequences: list[RealtimeSequence], slots: int
+) -> tuple[list[Span], list[int], list[tuple[int, int, int]]]:
     """The upper stack's spans; each row's input; and for each sequence, the three hidden states that it needs.
 
     Inputs are numbered slots first, then text. Hidden states are numbered slots first, then the pass's rows. The three
@@ -179,15 +216,15 @@ def _plan_rows(sequences: list[RealtimeSequence]) -> tuple[list[Span], list[int]
     """
     spans: list[Span] = []
     sources: list[int] = []
-    picks, text = [], len(sequences)
+    picks, text = [], slots
     for index, sequence in enumerate(sequences):
-        frame_rows, text_rows, first = int(sequence.frames > 0), len(sequence.window), len(sequences) + len(sources)
+        frame_rows, text_rows, first = int(sequence.frames > 0), len(sequence.window), slots + len(sources)
         spans += [sequence.span(NEGATIVE, frame_rows), sequence.span(POSITIVE, frame_rows + text_rows)]
         sources += [*[index] * 2 * frame_rows, *range(text, text + text_rows)]
         text += text_rows
-        positive, negative = len(sequences) + len(sources) - 1, first if frame_rows else index
+        positive, negative = slots + len(sources) - 1, first if frame_rows else index
         picks.append((positive, negative, first + frame_rows))  # The classifier judges the positive span's first row.
-    return spans, sources, torch.tensor(picks)
+    return spans, sources, picks
 
 
 @functools.lru_cache(maxsize=2)

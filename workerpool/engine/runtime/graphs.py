@@ -1,23 +1,25 @@
-"""CUDA graphs: each piece of the 1.5B's frame is captured for each bucket, and checked against a direct run."""
+"""CUDA graphs of a whole frame and of a prefill, captured for each bucket and compared with a direct run."""
 
-import functools
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from workerpool.engine.families.family import Piece
-from workerpool.engine.families.longform import LongFormFamily, Pieces
-from workerpool.engine.runtime.compilation import check_close
+from workerpool.engine.families.family import Family
+from workerpool.engine.program import Capture, Program, Replay, Shape
+from workerpool.engine.runtime import graph_check
 from workerpool.engine.runtime.trial import Trial
 from workerpool.errors import one_line
 from workerpool.model import attention
 
 log = logging.getLogger("workerpool")
 
-# Records a call, and gives back a function that repeats it on the same addresses and returns the same tensors.
-Capture = Callable[[Callable[[], tuple[Tensor, ...]]], Callable[[], tuple[Tensor, ...]]]
+# The plain attention reads as many positions as its tables hold, so it has graphs for these. Triton's needs only one.
+POSITIONS = 512, 2048, 8192
+# Past these, a prefill is bound by arithmetic and not by launches, and attention by spans is faster.
+PREFILL_TOKENS, PREFILL_POSITIONS = (16, 32, 48, 64, 96, 128, 192, 256), 2048
 
 
 def buckets(batch: int) -> tuple[int, ...]:
@@ -29,74 +31,57 @@ def buckets(batch: int) -> tuple[int, ...]:
 def cuda_capture() -> Capture:
     pool = torch.cuda.graph_pool_handle()
 
-    def capture(call: Callable[[], tuple[Tensor, ...]]) -> Callable[[], tuple[Tensor, ...]]:
-        # Graphs that share a pool overwrite each other's results, so those are copied out of it.
-        outputs = tuple(torch.empty_like(output) for output in call())
+    def capture(call: Callable[[], Tensor]) -> Replay:
+        call()  # Libraries allocate and choose their kernels at the first call, which a capture does not allow.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            for output, result in zip(outputs, call(), strict=True):
-                output.copy_(result)
+            result = call()
 
-        def replay() -> tuple[Tensor, ...]:
+        def replay() -> Tensor:
             graph.replay()
-            return outputs
+            return result
 
         return replay
 
     return capture
 
 
-class Graphed:
-    """A piece, captured the first time that it meets each batch size."""
+def capture_all(family: Family[Any], trial: Trial, tolerance: float, capture: Capture) -> bool:
+    """False if frames stay without graphs. The largest go first, so that the others fit in their memory."""
 
-    def __init__(self, piece: Piece, capture: Capture) -> None:
-        self._piece, self._capture = piece, capture
-        self._graphs: dict[int, tuple[list[Tensor], Callable[[], tuple[Tensor, ...]]]] = {}
-
-    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        if len(tensors[0]) not in self._graphs:
-            fixed = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
-            self._graphs[len(tensors[0])] = fixed, self._capture(lambda: self._piece(*fixed))
-        inputs, replay = self._graphs[len(tensors[0])]
-        for fixed_input, tensor in zip(inputs, tensors, strict=True):
-            fixed_input.copy_(tensor)
-        return replay()
-
-
-def capture_frame(family: LongFormFamily, trial: Trial, tolerance: float, capture: Capture) -> bool:
-    """Capture all three pieces, or else the two with no attention. False if the frame stays as it was."""
-    plain, sizes = family.pieces, buckets(trial.batch)
-    paged = functools.partial(family.language, lay_out=attention.for_cuda_graph)
-    language, solver, codec = (Graphed(piece, capture) for piece in (paged, plain.solver, plain.codec))
-    width = -(-family.limits.context // family.cache.block_size)
-    attempts = {  # By what runs without graphs if the attempt fails.
-        "The language model": Pieces(language, solver, codec, sizes, width),
-        "The whole step": Pieces(plain.language, solver, codec, sizes),
-    }
-    for part, pieces in attempts.items():
-        family.pieces = pieces._replace(
-            language=_checked("language", pieces.language, plain.language, tolerance),
-            solver=_checked("solver", solver, plain.solver, tolerance),
-            codec=_checked("codec", codec, plain.codec, tolerance),
-        )
+    def attempt(name: str, program: Program[Any], shapes: set[Shape]) -> bool:
         try:
-            for size in reversed(sizes):  # The largest first, so that the others fit in its memory.
-                trial.decode(size, steps=2, frames=3)  # Later frames replay on other inputs than were captured.
+            for shape in sorted(shapes, reverse=True):
+                program.capture(shape, family.attention or attention.gathered, capture)
+            for shape in shapes:  # After all are captured, since they share memory.
+                graph_check.check(family, shape, tolerance)
         except Exception as error:
-            log.warning("%s runs without CUDA graphs: %.300s", part, one_line(error))
-        else:
-            family.pieces = pieces
-            return True
-    family.pieces = plain
-    return False
+            log.warning("%s runs without CUDA graphs: %.300s", name, one_line(error))
+            program.graphs.clear()
+        return bool(program.graphs)
+
+    if not attempt("The model", family.frame_program, _frame_shapes(family, trial)):
+        return False
+    if family.prefill_program:
+        shapes = {
+            Shape(0, tokens, width, 0) for tokens in PREFILL_TOKENS for width in _widths(family, PREFILL_POSITIONS)
+        }
+        attempt("Prefill", family.prefill_program, shapes)
+    return True
 
 
-def _checked(name: str, graphed: Piece, plain: Piece, tolerance: float) -> Piece:
-    def run(*tensors: Tensor) -> tuple[Tensor, ...]:
-        wanted, got = plain(*tensors), graphed(*tensors)
-        # Integers are left out, since rounding may tip a near tie between control tokens.
-        floats = [[each for each in results if each.is_floating_point()] for results in (got, wanted)]
-        check_close(f"The {name} graph", floats[0], floats[1], tolerance)
-        return got
+def _frame_shapes(family: Family[Any], trial: Trial) -> set[Shape]:
+    """If text goes in with frames, then for none of the rows, for a quarter of them, and for all."""
+    return {
+        Shape(rows, family.tokens_with_frame * with_text, width, trial.steps)
+        for rows in buckets(trial.batch)
+        for with_text in (0, -(-rows // 4), rows)
+        for width in _widths(family, family.limits.context)
+    }
 
-    return run
+
+def _widths(family: Family[Any], most: int) -> set[int]:
+    most = min(most, family.limits.context)
+    return {
+        -(-min(positions, most) // family.cache.block_size) for positions in ([most] if family.attention else POSITIONS)
+    }

@@ -1,0 +1,75 @@
+"""Compares a CUDA graph with a direct run from the same live state, row by row."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from workerpool.engine.families.family import Family
+from workerpool.engine.program import Program, Shape
+from workerpool.engine.runtime.compilation import check_close
+from workerpool.engine.runtime.made_up import LIVE_TOKENS, SPARE_POSITIONS, live
+from workerpool.engine.sequence import POSITIVE, Sequence
+
+LONGEST = 3000  # Positions.
+DIFFUSION_GAIN = 4  # How many times larger a difference may become through the guided diffusion steps.
+QUIETEST = 1000  # Of 16-bit samples. Added to each, so that rounding does not count against a quiet frame.
+
+
+def check(family: Family[Any], shape: Shape, tolerance: float) -> None:
+    """Raises Mismatch."""
+    for name, (got, wanted) in outcomes(family, shape).items():
+        errors = (got - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
+        worst = errors.argsort(descending=True)[:1]  # A NaN comes first.
+        allowed = tolerance * (1 if name == "KV" else DIFFUSION_GAIN)
+        check_close(f"The {name} of the graph for {shape}", got[worst], wanted[worst], allowed)
+
+
+def outcomes(family: Family[Any], shape: Shape) -> dict[str, tuple[Tensor, Tensor]]:
+    """All that a step changes or gives, as [rows, values]: by the graph, and directly with attention by spans."""
+    longest = min(shape.width * family.cache.block_size - SPARE_POSITIONS, LONGEST)
+    if shape.rows:  # One long row, and short ones of many lengths.
+        with live(family, [longest, *(7 * row % 100 for row in range(1, shape.rows))], shape.steps) as sequences:
+            for sequence in sequences[shape.tokens // LIVE_TOKENS :]:
+                sequence.tokens = []
+            return _run_both(family, sequences, family.frame_program, sequences, shape)
+    assert family.prefill_program
+    with live(family, [longest, 20], 1) as sequences:  # The ends of a long branch and a short one, and some padding.
+        pieces = []
+        for sequence, most in zip(sequences, (shape.tokens - 4, 3), strict=True):
+            sequence.lengths[POSITIVE] -= (count := min(most, sequence.lengths[POSITIVE]))
+            pieces.append(([at % 100 for at in range(count)], sequence.span(POSITIVE, count)))
+        return _run_both(family, sequences, family.prefill_program, pieces, shape)
+
+
+def _run_both(
+    family: Family[Any], sequences: list[Sequence], program: Program[Any], items: list[Any], shape: Shape
+) -> dict[str, tuple[Tensor, Tensor]]:
+    kv, size, slots = family.cache.kv.flatten(2, 3), family.cache.block_size, family.slots
+    spans = [each.span(branch) for each in sequences for branch in range(len(each.lengths))]
+    most = 1 + family.tokens_with_frame if shape.rows else shape.tokens  # New positions in a branch.
+    written = [
+        span.table[at // size] * size + at % size
+        for span in spans
+        for at in range(span.past, min(span.past + most, len(span.table) * size))
+    ]
+    own = [sequence.slot for sequence in sequences]
+    before = kv[:, :, written], slots.inputs[own], slots.codec_state[own]
+
+    def outcome(run: Callable[..., Tensor]) -> list[Tensor]:
+        kv[:, :, written], slots.inputs[own], slots.codec_state[own] = before
+        result = run(items, shape, None)
+        return [
+            kv[:, :, written].movedim(2, 0).flatten(1).float(),
+            result.clone(),
+            slots.inputs[own],
+            slots.codec_state[own],
+        ]
+
+    new_kv, results, inputs, states = zip(outcome(program.run), outcome(program.run_directly), strict=True)
+    found: dict[str, tuple[Tensor, ...]] = {"KV": new_kv}
+    if shape.rows:
+        agreed = results[0][:, 0] == results[1][:, 0]  # Rounding may tip a near tie between two decisions.
+        found["frame"] = tuple(each[:, 1:].float() + (0 if each.is_floating_point() else QUIETEST) for each in results)
+        found["next input"], found["codec state"] = (tuple(each[agreed] for each in pair) for pair in (inputs, states))
+    return {name: (got, wanted) for name, (got, wanted) in found.items()}
