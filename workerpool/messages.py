@@ -12,6 +12,7 @@ from workerpool.settings import Settings
 Role = Literal["direct", "prefill", "decode"]
 Mode = Literal["eager", "compiled", "cuda_graph"]
 
+USUAL_BATCH = 32  # Where the search for a batch size starts, and the batch of an engine that measures nothing.
 SPARE_FRAMES = 75  # The run-away guard allows ten seconds beyond what the text could need.
 USUAL_FRAMES_PER_BYTE = 0.6  # Of text. Ordinary English takes about 0.5.
 
@@ -154,6 +155,8 @@ class Ready(Message, frozen=True):
     mode: Mode
     model: Capabilities
     frame_seconds: float = 0.0  # Measured: one frame for one request.
+    batch: int = USUAL_BATCH  # It holds twice as many jobs. An explicit `batch_per_worker` takes its place.
+    kernels: tuple[str, ...] = ()  # The Triton kernels in use, or the instruction set of our CPU kernels.
 
 
 class CannotStart(Message, frozen=True):

@@ -132,7 +132,7 @@ class TTSServer:
     def __init__(
         self,
         num_workers: int | None = _DEFAULT.workers,
-        batch_per_worker: int = _DEFAULT.batch_per_worker,
+        batch_per_worker: int | None = _DEFAULT.batch_per_worker,
         ddpm_steps: int | None = _DEFAULT.ddpm_steps,
         cfg_scale: float | None = _DEFAULT.cfg_scale,
         model_path: str | os.PathLike[str] = _DEFAULT.model,

@@ -63,14 +63,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         "microsoft/VibeVoice-1.5B"
     )
     workers: Annotated[Workers | None, doc("Worker processes. Default: one per device.")] = None
-    batch_per_worker: Annotated[Count, doc("Most jobs that one worker advances in a step.")] = 32
+    batch_per_worker: Annotated[
+        Count | None, doc("Most jobs that one worker advances in a step. Default: by its speed and memory.")
+    ] = None
     max_wait_ms: Annotated[float, Meta(ge=0, le=60_000), doc("How long an idle worker collects a batch.")] = 5
     ddpm_steps: Annotated[
         Steps | None, doc("Diffusion steps a frame, unless a request says. Default: the model's.")
     ] = None
     cfg_scale: Annotated[CfgScale | None, doc("Guidance scale, unless a request says. Default: the model's.")] = None
-    no_compile: Annotated[bool, doc("Run eagerly.")] = False
-    device: Annotated[str, doc("`cpu`, `mps`, `cuda:1`, a list of those, or `auto` for the first GPU if any.")] = "auto"
+    no_compile: Annotated[bool, doc("Compile nothing. CUDA graphs need no compiler, and stay on.")] = False
+    device: Annotated[str, doc("`cpu`, `mps`, `cuda:1`, a list of those, or `auto` for every GPU, if any.")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         doc("Of the products: `float32`, `bfloat16`, `float16`, or `auto` for the checkpoint's where that is safe."),
@@ -81,7 +83,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = "none"
     memory_per_worker: Annotated[
         str | None,
-        doc("A fraction of the device, or a size such as `8GiB`. Default: what its slots can use, within its share."),
+        doc("A fraction of the device, or a size such as `8GiB`. Default: what it can use, leaving room on a GPU."),
     ] = None
     policy: Annotated[Literal["least_loaded", "round_robin"], doc("Which worker gets a job.")] = "least_loaded"
     voices: Annotated[str | None, doc("Folder of the voice library. Default: the user's data folder.")] = None

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from workerpool.audio import VoiceLibrary
+from workerpool.engine.runtime import memory
 from workerpool.engine.runtime.load import load_vibevoice
 from workerpool.messages import Audio, Failed, Finished, Job, Start
 from workerpool.model.formats import TorchFormat
@@ -29,12 +30,13 @@ def torch_products(dtype):
 
 def kv_blocks(count):
     """Load with a KV of just so many blocks."""
+    plan = memory.plan
 
-    def shape(start, placement, checkpoint, slots):
-        language = checkpoint.config.language
-        return checkpoint.config.kv_layers, 2, count + 1, 16, language.kv_heads, language.head_size
+    def with_that_kv(*arguments):
+        planned = plan(*arguments)
+        return planned._replace(kv_shape=(*planned.kv_shape[:2], count + 1, *planned.kv_shape[3:]))
 
-    return mock.patch("workerpool.engine.runtime.memory.kv_shape", shape)
+    return mock.patch.object(memory, "plan", with_that_kv)
 
 
 class Rig:

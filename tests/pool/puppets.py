@@ -35,14 +35,14 @@ class Sent(list):
 class Puppets:
     """A method that takes a request acts on its first running job, unless it is given one."""
 
-    def __init__(self, capabilities=LONG_FORM, frame_seconds=0.0, **flags):
+    def __init__(self, capabilities=LONG_FORM, frame_seconds=0.0, gpus=(), warm=True, **flags):
         self.settings, self.now, self.ended = Settings.checked(**flags), 1.0, []
         self.ready = Ready(1, "cpu", "eager", capabilities, frame_seconds)
         self.library = library(self.settings.voices_folder)
-        self.workers = plan_workers(self.settings)
+        self.workers = plan_workers(self.settings, gpus)
         self.dispatcher = Dispatcher(self.settings, self.workers, self.ended.append)
         self.supervisor = Supervisor(self.dispatcher, self.library, lambda _: Sent())
-        self.wait(0)
+        self.wait(0, warm)
 
     def wait(self, seconds, warm=True):
         """Time passes, with a heartbeat from every worker. If `warm`, those that are starting get ready."""

@@ -3,7 +3,6 @@
 import os
 import platform
 import re
-import subprocess
 from collections import Counter
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +12,7 @@ import msgspec
 import psutil
 
 from workerpool.loadtest.rung import Rung
+from workerpool.pool.gpus import installed_gpus
 
 
 class Machine(msgspec.Struct, frozen=True):
@@ -70,7 +70,7 @@ class Results(msgspec.Struct, kw_only=True):
 def this_machine() -> Machine:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     memory = round(psutil.virtual_memory().total / 2**30, 1)
-    return Machine(f"{platform.system()} {platform.machine()}", _cpu(), cores, memory, _gpus())
+    return Machine(f"{platform.system()} {platform.machine()}", _cpu(), cores, memory, installed_gpus())
 
 
 def _cpu() -> str:
@@ -78,11 +78,3 @@ def _cpu() -> str:
     if info.exists() and (name := re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE)):
         return name[1]
     return platform.processor() or platform.machine()
-
-
-def _gpus() -> list[str]:
-    command = ("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
-    except (OSError, subprocess.SubprocessError):
-        return []

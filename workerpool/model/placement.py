@@ -61,9 +61,12 @@ def choose_placement(settings: Settings, device: torch.device, sharers: int, che
         return Placement(device, torch.float32, KernelFormat(ours, _panels(ours, dtype)), quantised, w8a8, converted)
     if device.type == "cpu" and dtype == torch.bfloat16 and not cpu_has_bfloat16():
         dtype = torch.float32
+    # A GPU widens a matrix as it multiplies, which rounds nothing and takes half the memory.
+    saved = checkpoint.config.dtype
+    stored = saved if device.type != "cpu" and saved.itemsize < dtype.itemsize else dtype
     if settings.quantize == "int8":
         quantised = TorchFormat(torch.int8, dtype)
-    return Placement(device, dtype, TorchFormat(dtype, dtype), quantised, converted=converted)
+    return Placement(device, dtype, TorchFormat(stored, dtype), quantised, converted=converted)
 
 
 def _panels(ours: Kernels, dtype: torch.dtype) -> Panels:

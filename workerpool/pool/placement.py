@@ -23,7 +23,6 @@ class _Needs(NamedTuple):
 class Placement:
     def __init__(self, settings: Settings, workers: list[Worker], requests: Collection[Request]) -> None:
         self._settings, self._workers, self._requests = settings, workers, requests
-        self._spare_slots = (settings.batch_per_worker + 2) // 4  # A long request leaves these for later ones.
         self._last_served = -1
 
     def next(self) -> tuple[Request, JobRecord, Worker] | None:
@@ -57,7 +56,8 @@ class Placement:
         able = [
             worker
             for worker in ready
-            if worker.free_slots(stream=needs.stream) > (self._spare_slots if needs.extra else 0)
+            # A long request leaves a quarter of the batch for later ones.
+            if worker.free_slots(stream=needs.stream) > ((worker.batch + 2) // 4 if needs.extra else 0)
             and worker.context >= context
             # Suspects never share a worker, so the one that causes crashes fails alone.
             and not (needs.suspect and any(job.suspect for _, job in worker.jobs.values()))
@@ -65,7 +65,8 @@ class Placement:
         if not able or needs.reserved:
             return able
         if needs.prefill:
-            return able if self._prefilled_ahead(needs) < self._settings.batch_per_worker else []
+            batch = max(worker.batch for worker in self._workers if worker.decodes)
+            return able if self._prefilled_ahead(needs) < batch else []
         # A stream that is between two jobs keeps a slot.
         kept = sum(r.is_stream and r.decoding and not self._is_decoding_a_job(r) for r in self._requests)
         return able if sum(worker.free_slots(stream=True) for worker in ready) > kept else []

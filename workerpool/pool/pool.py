@@ -15,6 +15,7 @@ from workerpool.messages import Capabilities, Died, Event, Loading, Mode, Role, 
 from workerpool.options import Options
 from workerpool.pool.condition import Condition
 from workerpool.pool.dispatcher import Dispatcher
+from workerpool.pool.gpus import gpus_for_auto
 from workerpool.pool.metrics import Metrics
 from workerpool.pool.prepared import Prepared, prepare
 from workerpool.pool.preview import Preview, preview_of, preview_without_model
@@ -42,6 +43,8 @@ class WorkerState(msgspec.Struct):
     role: Role
     device: str
     mode: Mode | None
+    kernels: tuple[str, ...]
+    batch: int | None
     state: Literal["starting", "ready", "stopped"]
     active: int
     processed: int
@@ -74,7 +77,7 @@ class Pool:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._room = Condition(self._lock)
-        self._workers = plan_workers(settings, brief=brief)
+        self._workers = plan_workers(settings, () if launch else gpus_for_auto(settings), brief=brief)
         self._dispatcher = Dispatcher(settings, self._workers, self._ended)
         self._supervisor = Supervisor(self._dispatcher, self.library, self._connect, warn_if_slow=warn_if_slow)
         self.metrics = Metrics(self._workers, lambda: self.health().queue_size, self._spool_used)
@@ -93,10 +96,10 @@ class Pool:
     def wait_ready(self, timeout: float | None = None) -> bool:
         """Wait until every worker is warm. Raises SetupError if they cannot start."""
         with self._changed:
-            self._changed.wait_for(lambda: self._stopped.is_set() or all(w.info for w in self._workers), timeout)
+            self._changed.wait_for(lambda: self._stopped.is_set() or self._are_all_warm(), timeout)
             if self.failure:
                 raise self.failure
-            return all(worker.info for worker in self._workers)
+            return self._are_all_warm()
 
     def drain(self) -> None:
         """Refuse new requests; accepted ones go on."""
@@ -200,10 +203,13 @@ class Pool:
 
     def health(self) -> Health:
         with self._lock:
-            states = [_state_of(worker) for worker in self._workers]
+            states = [_state_of(worker) for worker in self._workers if not worker.left_out]
             active = sum(request.state is State.RUNNING for request in self._dispatcher.requests)
             waiting = len(self._dispatcher.requests) - active
             return Health(self.status, len(states), self._dispatcher.total_processed, waiting, active, states)
+
+    def _are_all_warm(self) -> bool:
+        return all(worker.info or worker.left_out for worker in self._workers)
 
     def _has_room(self) -> bool:
         return self._dispatcher.has_room(1, stream=True)
@@ -275,6 +281,8 @@ def _state_of(worker: Worker) -> WorkerState:
         role=worker.start.role,
         device=info.device if info else worker.start.device,
         mode=info.mode if info else None,
+        kernels=info.kernels if info else (),
+        batch=worker.batch or None,
         state=worker.state,
         active=sum(request.state is State.RUNNING for request in worker.requests),
         processed=worker.processed,

@@ -34,7 +34,7 @@ class ProcessLink:
     ) -> None:
         # In a session of its own, Ctrl-C reaches only the front, which drains the workers.
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True, env=_environment()
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True, env=worker_environment()
         )
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._commands.put(start)
@@ -67,10 +67,10 @@ class ProcessLink:
                 self._process.wait(1)
             self.kill()
             self._commands.put(None)
-            on_exit(_describe(self._process.wait()))
+            on_exit(describe_exit(self._process.wait()))
 
 
-def _environment() -> dict[str, str]:
+def worker_environment() -> dict[str, str]:
     """The worker must import this very package, even if the caller found it through sys.path alone."""
     root = Path(__file__).parents[2]
     if root.name in ("site-packages", "dist-packages"):
@@ -78,7 +78,7 @@ def _environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))}
 
 
-def _describe(status: int) -> Died:
+def describe_exit(status: int) -> Died:
     if status == -signal.SIGKILL:
         reason = "it was killed, which often means that memory ran out (try fewer workers or --quantize int8)"
         return Died(reason, killed=True)

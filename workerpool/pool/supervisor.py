@@ -1,7 +1,7 @@
 """Starts workers, replaces them with back-off, and unloads them when idle. Callers pass the time."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from workerpool.audio import VoiceLibrary
 from workerpool.errors import SetupError
@@ -20,14 +20,15 @@ START_SILENCE = 60  # Seconds without a heartbeat that a starting worker may tak
 RELOAD_STALL = 600  # Seconds that a worker's second start may stay in one stage. Compiling reports no progress.
 
 
-def plan_workers(settings: Settings, *, brief: bool = False) -> list[Worker]:
-    """Spread the workers over the devices."""
+def plan_workers(settings: Settings, gpus: Sequence[str] = (), *, brief: bool = False) -> list[Worker]:
+    """Spread the workers over the devices. `gpus` are those that `--device auto` stands for, if they are known."""
+    places, optional = gpus or settings.devices, len(gpus) > 1 and not settings.workers
     decoding: Role = "decode" if settings.prefill_workers else "direct"
-    roles: list[Role] = [decoding for _ in range(settings.workers or len(settings.devices))]
+    roles: list[Role] = [decoding for _ in range(settings.workers or len(places))]
     roles += ["prefill" for _ in range(settings.prefill_workers)]
-    devices = [settings.devices[index % len(settings.devices)] for index in range(len(roles))]
+    devices = [places[index % len(places)] for index in range(len(roles))]
     return [
-        Worker(index, Start(settings, role, device, devices.count(device), brief))
+        Worker(index, Start(settings, role, device, devices.count(device), brief), optional)
         for index, (role, device) in enumerate(zip(roles, devices, strict=True))
     ]
 
@@ -104,6 +105,11 @@ class Supervisor:
         self.stop(worker)
         self.dispatcher.worker_died(worker, now, killed=killed)
         giving_up = not was_ready and worker.failures >= MOST_FAILED_STARTS and not self.can_decode
+        others = [each for each in self.workers if each is not worker and each.decodes and not each.left_out]
+        if worker.info is None and worker.optional and others:
+            worker.left_out = True
+            log.warning("--device auto goes on without %s: %s", worker.start.device, reason)
+            return
         if worker.info is None or giving_up:
             self.failure = self.failure or SetupError(f"A worker cannot start: {reason}")
             return
@@ -147,7 +153,8 @@ class Supervisor:
         worker.state, worker.loading, worker.ready_at = "ready", None, now
         self.unloaded &= not worker.decodes
         self._busy_at = now
-        log.info("Worker %d is ready on %s (%s, pid %d)", worker.id, ready.device, ready.mode, ready.pid)
+        how = ", ".join([ready.mode, *ready.kernels, f"batch {worker.batch}"])
+        log.info("Worker %d is ready on %s (%s, pid %d)", worker.id, ready.device, how, ready.pid)
         if first_start and worker.decodes and ready.frame_seconds > FRAME_SECONDS and self._warn_if_slow:
             self._warn_if_slow = False
             log.warning(
@@ -163,7 +170,7 @@ class Supervisor:
         if self.dispatcher.requests or any(worker.state == "starting" for worker in self.workers):
             self._busy_at = now
             for worker in self.workers:
-                if worker.state == "stopped" and worker.launch_at is None:
+                if worker.state == "stopped" and worker.launch_at is None and not worker.left_out:
                     worker.launch_at = now
         elif limit is not None and self.can_decode and now - self._busy_at > limit:
             log.info("No work for %g s: unloading the model", limit)

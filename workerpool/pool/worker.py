@@ -25,6 +25,8 @@ Launch = Callable[[Start, Callable[[list[Event]], None], Callable[[Died], None]]
 class Worker:
     id: int
     start: Start
+    optional: bool = False  # `--device auto` added it, so the pool goes on without it if it cannot start.
+    left_out: bool = False  # That has happened.
     state: Literal["starting", "ready", "stopped"] = "stopped"
     link: Link | None = None
     epoch: int = 0  # Goes up at each stop, so that late events from the old process are ignored.
@@ -45,6 +47,11 @@ class Worker:
         return self.start.role != "prefill"
 
     @property
+    def batch(self) -> int:
+        """0 until it has been measured."""
+        return self.start.settings.batch_per_worker or (self.info.batch if self.info else 0)
+
+    @property
     def context(self) -> int:
         return self.info.model.context if self.info else 0
 
@@ -60,6 +67,6 @@ class Worker:
         """It holds twice its batch. The second half is for streams, so they never queue behind audiobooks."""
         if self.state != "ready":
             return 0
-        batch = self.start.settings.batch_per_worker
+        batch = self.batch
         free = 2 * batch - len(self.jobs)
         return free if stream else min(free, batch - sum(not request.is_stream for request, _ in self.jobs.values()))

@@ -160,6 +160,8 @@ def _local(args: argparse.Namespace, values: dict[str, Any], *, piped: bool) -> 
     if is_file := os.path.isfile(values["voice"] or ""):  # noqa: PTH113 (never raises)
         changes["voice"] = values["voice"]
     settings = msgspec.structs.replace(settings_from(args, Settings, skip=_NOT_FOR_THE_ENGINE), **changes)
+    if settings.device == "auto":  # One stream keeps only one GPU busy.
+        settings = msgspec.structs.replace(settings, workers=settings.workers or 1)
     # A file cannot stutter.
     pool = Pool(settings, warn_if_slow=piped, brief=len(values["text"]) < WORTH_COMPILING)
     if is_file:

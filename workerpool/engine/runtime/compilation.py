@@ -15,6 +15,8 @@ log = logging.getLogger("workerpool")
 
 Forward = Callable[..., Any]
 
+mismatches: list[str] = []  # Every failed comparison in this process, for `workerpool check`.
+
 
 class Mismatch(Exception):
     """A fast path does not give its plain form's result."""
@@ -24,7 +26,8 @@ def check_close(name: str, fast: Tensor | Sequence[Tensor], plain: Tensor | Sequ
     for got, wanted in zip(*([x] if isinstance(x, Tensor) else x for x in (fast, plain)), strict=True):
         error, size = (got.float() - wanted.float()).norm(), wanted.float().norm()
         if not error <= tolerance * size:
-            raise Mismatch(f"{name} differs from its eager form by {error / size:.2g}")
+            mismatches.append(f"{name} differs from its eager form by {error / size:.2g}")
+            raise Mismatch(mismatches[-1])
 
 
 def substitute(forwards: Mapping[nn.Module, Forward], tolerance: float, warm_up: Callable[[], None]) -> bool:

@@ -1,25 +1,43 @@
-"""The device that a worker runs on."""
+"""The device that a worker runs on. Run as a program, it tells the front which cards can be used."""
 
+import json
+import logging
+import os
+import shutil
 import time
+from pathlib import Path
 
 import torch
 
 from workerpool.engine.runtime.host import usable_memory
-from workerpool.errors import SetupError
+from workerpool.errors import SetupError, one_line
+
+log = logging.getLogger("workerpool")
+
+OLDEST_FOR_MPS = "2.13"  # torch compares its version with a string by number.
+OTHER_BUILD = "install another build of torch (see pytorch.org/get-started)"
 
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    device = torch.device("cuda:0" if name == "cuda" else name)
+        device = _best_device()
+    elif problem := problem_with(device := torch.device("cuda:0" if name == "cuda" else name)):
+        raise SetupError(f"--device {name}: {problem}, or pass --device cpu")
     if device.type == "cuda":
-        if device.index >= (count := torch.cuda.device_count()):
-            raise SetupError(f"--device {name}: torch {torch.__version__} sees {count} CUDA devices; try --device cpu")
         torch.cuda.set_device(device)
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new shape, and every prompt is one.
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise SetupError("--device mps: torch sees no such device; try --device cpu")
     return device
+
+
+def problem_with(device: torch.device) -> str | None:
+    """Why torch cannot use it, and what to do about that."""
+    if device.type == "cuda":
+        return _cuda_problem(device)
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        return "torch sees no such device; use a Mac with Apple silicon"
+    if device.type == "mps" and torch.__version__ < OLDEST_FOR_MPS:
+        return f"MPS needs torch {OLDEST_FOR_MPS}, and this is {torch.__version__}; upgrade torch"
+    return None
 
 
 def wait_for(device: torch.device) -> float:
@@ -29,7 +47,55 @@ def wait_for(device: torch.device) -> float:
     return time.monotonic()
 
 
-def total_memory(device: torch.device) -> int:
+def total_and_free_memory(device: torch.device) -> tuple[int, int]:
+    """Only a card says what is free. A host's memory counts as all free, since its caches give way."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[1]
-    return torch.mps.recommended_max_memory() if device.type == "mps" else usable_memory()
+        free, total = torch.cuda.mem_get_info(device)
+        return total, free
+    total = torch.mps.recommended_max_memory() if device.type == "mps" else usable_memory()
+    return total, total
+
+
+def _best_device() -> torch.device:
+    for device in [torch.device("mps")] if torch.backends.mps.is_available() else _cards():
+        if not (problem := problem_with(device)):
+            return device
+        log.warning("--device auto cannot use %s: %s", device, problem)
+    return torch.device("cpu")
+
+
+def _cards() -> list[torch.device]:
+    """Those that torch counts. If it counts none on a machine that has NVIDIA's driver, the first, to learn why."""
+    has_driver = bool(shutil.which("nvidia-smi") or any(Path("/dev").glob("nvidia[0-9]*")))
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    count = torch.cuda.device_count() or int(has_driver and not is_hidden)
+    return [torch.device("cuda", index) for index in range(count)]
+
+
+def _cuda_problem(device: torch.device) -> str | None:
+    version = f"torch {torch.__version__}"
+    if not torch.backends.cuda.is_built():
+        return f"{version} is built without CUDA; {OTHER_BUILD}"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        cause = one_line(error).partition(" Please ")[0]  # Several lines of advice follow.
+        if "too old" in cause:
+            return f"{version} needs a driver for CUDA {torch.version.cuda} ({cause}); update it, or {OTHER_BUILD}"
+        return f"CUDA does not start ({cause}); check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    if device.index >= (count := torch.cuda.device_count()):
+        return f"{version} sees {count} CUDA devices; check the number and CUDA_VISIBLE_DEVICES"
+    try:
+        torch.ones(1, device=device).item()  # Only running a kernel shows that this build has code for the card.
+    except RuntimeError as error:
+        name, cause = torch.cuda.get_device_name(device), str(error).partition("\n")[0]
+        if "no kernel image" not in cause:
+            return f"the {name} runs nothing ({cause}); see in nvidia-smi what else is using it"
+        major, minor = torch.cuda.get_device_capability(device)
+        built = ", ".join(torch.cuda.get_arch_list())
+        return f"the {name} is sm_{major}{minor}, and {version} is built for {built}; {OTHER_BUILD}"
+    return None
+
+
+if __name__ == "__main__":
+    print(json.dumps({str(card): problem_with(card) for card in _cards()}))

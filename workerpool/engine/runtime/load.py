@@ -15,11 +15,10 @@ from workerpool.engine.families.family import Family
 from workerpool.engine.families.longform import LongFormFamily
 from workerpool.engine.families.realtime import RealtimeFamily
 from workerpool.engine.kv_cache import KVCache
-from workerpool.engine.runtime import compilation, graphs, memory
-from workerpool.engine.runtime.device import choose_device
+from workerpool.engine.runtime import compilation, gpu_kernels, graphs, memory
+from workerpool.engine.runtime.device import choose_device, total_and_free_memory
 from workerpool.engine.runtime.host import keep_freed_memory
 from workerpool.engine.runtime.trial import Trial
-from workerpool.engine.scheduling.scheduler import Scheduler
 from workerpool.engine.slots import Slots
 from workerpool.engine.worker.loop import Report
 from workerpool.errors import SetupError
@@ -40,37 +39,37 @@ log = logging.getLogger("workerpool")
 
 
 def load_vibevoice(start: Start, report: Report) -> VibeVoiceEngine:
-    settings, slots = start.settings, 2 * start.settings.batch_per_worker
+    settings = start.settings
     torch.set_grad_enabled(False)
     inductor.use_disk_cache()
     device = choose_device(start.device)
     checkpoint, tokenizer = open_model(settings.model, lambda fraction: report("downloading", fraction))
     placement = choose_placement(settings, device, start.sharers, checkpoint)
-    kv_shape = memory.kv_shape(start, placement, checkpoint, slots)
+    total, free = total_and_free_memory(device)
+    plan = memory.plan(start, placement, checkpoint, total, free)
+    memory.enforce_budget(start, device, total)
     try:
         report("loading weights")
         with _writing_cache(), placement.converted.in_use() if placement.converted else contextlib.nullcontext():
             drop_unused(cache_folder())
             weights = Weights(checkpoint, placement, lambda fraction: report("loading weights", fraction))
             # The KV is left unwritten, so a CPU touches its pages only as they are used.
-            cache = KVCache(torch.empty(kv_shape, dtype=placement.kv_dtype, device=device))
-            family = _family(weights, tokenizer, cache, slots)
+            cache = KVCache(torch.empty(plan.kv_shape, dtype=placement.kv_dtype, device=device))
+            family = _family(weights, tokenizer, cache, 2 * plan.batch)
         if unused := checkpoint.unused():
             log.warning("%d of the checkpoint's tensors are not used, such as %s", len(unused), unused[0])
         keep_freed_memory()
-        trial = Trial(family, settings.batch_per_worker, settings.ddpm_steps or family.capabilities.steps)
-        eager = settings.no_compile or (start.brief and not isinstance(placement.format, KernelFormat))
-        report("warming up" if eager else "compiling")
-        mode = "eager" if eager else _accelerate(family, trial, placement)
+        trial = Trial(family, plan.batch, settings.ddpm_steps or family.capabilities.steps)
+        mode, kernels = _accelerate(start, family, trial, placement, report)
         report("warming up")
-        scheduler = Scheduler(trial.batch, trial.steps, *trial.costs())
+        scheduler = trial.scheduler(choose_batch=not settings.batch_per_worker)
     except torch.OutOfMemoryError:
         raise SetupError(
             f"{device} ran out of memory. Stop what else is using it, or lower --memory_per_worker, "
             "--workers or --batch_per_worker"
         ) from None
     model = msgspec.structs.replace(family.capabilities, endless=isinstance(checkpoint, RandomCheckpoint))
-    ready = Ready(os.getpid(), str(device), mode, model, scheduler.decode.seconds(1))
+    ready = Ready(os.getpid(), str(device), mode, model, scheduler.decode.seconds(1), scheduler.batch, tuple(kernels))
     return VibeVoiceEngine(ready, family, scheduler, prefill_only=start.role == "prefill")
 
 
@@ -84,16 +83,29 @@ def _family(weights: Weights, tokenizer: Tokenizer, cache: KVCache, slot_count: 
     return RealtimeFamily(model, tokenizer, cache, slots, own_voice)
 
 
-def _accelerate(family: Family[Any], trial: Trial, placement: Placement) -> Mode:
-    if isinstance(placement.format, KernelFormat):
-        forwards = native.forwards(family.model, placement.format.kernels.library)
-        return "compiled" if compilation.substitute(forwards, placement.tolerance, trial.warm_up) else "eager"
-    with _writing_cache(), FileLock(inductor.folder() / "lock"):  # The first compiles; the others find it on disk.
-        compiled = compilation.compile_regions(family.regions, placement.tolerance, trial.warm_up)
-    if placement.device.type == "cuda" and isinstance(family, LongFormFamily):  # noqa: SIM102
-        if graphs.capture_frame(family, trial, placement.tolerance, graphs.cuda_capture()):
-            return "cuda_graph"
-    return "compiled" if compiled else "eager"
+def _accelerate(
+    start: Start, family: Family[Any], trial: Trial, placement: Placement, report: Report
+) -> tuple[Mode, list[str]]:
+    """Puts in the fast paths that agree with the plain ones. Returns how it then runs, and on which kernels of ours."""
+    format, tolerance, is_cuda = placement.format, placement.tolerance, placement.device.type == "cuda"
+    compiled, kernels = False, []
+    if isinstance(format, KernelFormat):
+        kernels = [format.kernels.target]  # Even eager layers multiply with them.
+        if not start.settings.no_compile:
+            report("compiling")
+            forwards = native.forwards(family.model, format.kernels.library)
+            compiled = compilation.substitute(forwards, tolerance, trial.warm_up)
+    elif not (start.settings.no_compile or start.brief):
+        report("compiling")
+        with _writing_cache():
+            kernels = gpu_kernels.choose(family, trial, tolerance) if is_cuda else []
+            with FileLock(inductor.folder() / "lock"):  # The first compiles; the others find it on disk.
+                compiled = compilation.compile_regions(family.regions, tolerance, trial.warm_up)
+    if is_cuda:
+        report("capturing graphs")
+        if graphs.capture_all(family, trial, tolerance, graphs.cuda_capture()):
+            return "cuda_graph", kernels
+    return "compiled" if compiled else "eager", kernels
 
 
 @contextlib.contextmanager

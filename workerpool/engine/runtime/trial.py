@@ -1,18 +1,20 @@
 """Steps on made-up sequences: to compile, to compare fast paths with plain ones, and to time the machine."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from workerpool.engine.families.family import Family
 from workerpool.engine.runtime.device import wait_for
-from workerpool.engine.scheduling import admission
+from workerpool.engine.runtime.made_up import made_up
 from workerpool.engine.scheduling.costs import Cost
-from workerpool.engine.scheduling.scheduler import LEAST_PENDING
-from workerpool.engine.sequence import Sequence
-from workerpool.messages import Job
+from workerpool.engine.scheduling.scheduler import LEAST_PENDING, Scheduler
+from workerpool.messages import USUAL_BATCH
+from workerpool.units import FRAME_SECONDS
 
 TOKENS = 48
+# A batch that is slower than real time is doubled only if a row gets this much cheaper, and a step stays this short.
+LEAST_SAVING, LONGEST_FRAME = 0.1, 1.0
 
 
 class Trial:
@@ -26,16 +28,19 @@ class Trial:
             self.decode(rows, steps=2)
         self.prefill(TOKENS)
 
-    def costs(self) -> tuple[Cost, Cost]:
-        """Of prefill, for tokens, and of decode, for rows."""
-        return _fit(self.prefill, TOKENS), _fit(lambda rows: self.decode(rows, self.steps), self.batch)
+    def scheduler(self, *, choose_batch: bool) -> Scheduler:
+        """With measured costs. Its batch is the whole of ours, unless it is to choose one."""
+        frame = functools.cache(lambda rows: _best_time(lambda: self.decode(rows, self.steps)))
+        batch = best_batch(frame, self.batch) if choose_batch else self.batch
+        prefill = _fit(lambda tokens: _best_time(lambda: self.prefill(tokens)), TOKENS)
+        return Scheduler(batch, self.steps, prefill, _fit(frame, batch))
 
     def prefill(self, tokens: int) -> float:
         with made_up(self._family, 1, tokens, self.steps) as sequences:
             return self._timed(lambda: sequences[0].prefill_left and self._family.prefill(sequences, tokens))
 
-    def decode(self, rows: int, steps: int, frames: int = 1) -> float:
-        """The seconds of its last frame, with as many frames decoded at once as any listener allows."""
+    def decode(self, rows: int, steps: int) -> float:
+        """The seconds of a frame, with as many frames decoded at once as any listener allows."""
         family, at_once = self._family, min(LEAST_PENDING, self._family.most_pending(rows))
 
         def frame() -> None:
@@ -49,7 +54,7 @@ class Trial:
         with made_up(family, rows, 1, steps) as sequences:
             if sequences[0].prefill_left:
                 family.prefill(sequences, 2 * rows)
-            return [self._timed(frame) for _ in range(frames)][-1] / at_once
+            return self._timed(frame) / at_once
 
     def _timed(self, work: Callable[[], object]) -> float:
         began = wait_for(self._family.cache.kv.device)
@@ -57,31 +62,28 @@ class Trial:
         return wait_for(self._family.cache.kv.device) - began
 
 
-@contextlib.contextmanager
-def made_up(family: Family[Any], count: int, tokens: int, steps: int) -> Iterator[list[Sequence]]:
-    """Sequences with no voice and so many tokens of text, each with its slot and blocks."""
-    sequences = []
-    for n in range(count):
-        job = Job(id=n, turns=[], voices=[], seed=n, cfg_scale=1.3, steps=steps, max_frames=8, required_frames=1)
-        sequences.append(sequence := family.sequence(job, [(n + at) % 100 for at in range(tokens)]))
-        sequence.slot = family.slots.take(family.first_input(sequence))
-    admission.admit(sequences, family.cache, now=0)
-    try:
-        yield sequences
-    finally:
-        for sequence in sequences:
-            family.slots.release(sequence.slot)
-            family.cache.free(sequence.blocks)
+def best_batch(frame_seconds: Callable[[int], float], most: int) -> int:
+    """Doubled while that holds more listeners or makes rows cheaper. No size is run unless it promises to."""
+    batch = min(USUAL_BATCH, most)
+    while (larger := min(2 * batch, most)) > batch:
+        cost = _fit(frame_seconds, batch)
+        now, then = cost.seconds(batch), cost.seconds(larger)
+        is_cheaper = then / larger < (1 - LEAST_SAVING) * now / batch
+        if then > (LONGEST_FRAME if is_cheaper else FRAME_SECONDS):
+            break
+        batch = larger
+    return batch
 
 
-def _fit(run: Callable[[int], float], most: int) -> Cost:
-    def seconds(size: int) -> float:
-        """The best of a few runs, unless they are slow."""
-        times: list[float] = []
-        while len(times) < 4 and sum(times) < 1:
-            times.append(run(size))
-        return max(min(times), 1e-5)
+def _best_time(run: Callable[[], float]) -> float:
+    """Of a few runs, unless they are slow."""
+    times: list[float] = []
+    while len(times) < 4 and sum(times) < 1:
+        times.append(run())
+    return max(min(times), 1e-5)
 
+
+def _fit(seconds: Callable[[int], float], most: int) -> Cost:
     full, one = seconds(most), seconds(1)
     each = max((full - one) / max(most - 1, 1), one / most / 10)
     return Cost(max(one - each, one / 10), each)

@@ -43,8 +43,9 @@ class Engine(Protocol):
 
 
 def serve(engine: Engine, settings: Settings, commands: queue.SimpleQueue[Command], send: Send) -> None:
+    batch = settings.batch_per_worker or engine.ready.batch
     while True:
-        taken = _take(commands, 0) if engine.busy else _collect(commands, settings)
+        taken = _take(commands, 0) if engine.busy else _collect(commands, settings, batch)
         if jobs := [command for command in taken if isinstance(command, Job)]:
             send([Accepted(job.id) for job in jobs])
         for command in taken:
@@ -60,11 +61,11 @@ def serve(engine: Engine, settings: Settings, commands: queue.SimpleQueue[Comman
         send(engine.step() if engine.busy else [])  # An empty list is a heartbeat.
 
 
-def _collect(commands: queue.SimpleQueue[Command], settings: Settings) -> list[Command]:
+def _collect(commands: queue.SimpleQueue[Command], settings: Settings, batch: int) -> list[Command]:
     """When idle, wait for a first job, then a little for others to share its batch."""
     taken = _take(commands, HEARTBEAT_SECONDS)
     deadline = time.monotonic() + settings.max_wait_ms / 1000
-    while 0 < sum(isinstance(command, Job) for command in taken) < settings.batch_per_worker:
+    while 0 < sum(isinstance(command, Job) for command in taken) < batch:
         if (left := deadline - time.monotonic()) <= 0:
             break
         taken += _take(commands, left)
