@@ -24,6 +24,7 @@ def mix(x: Tensor, history: Tensor, gain: Tensor, taps: Tensor, bias: Tensor, ep
         WIDTH=width,
         PADDED_WIDTH=padded_width,
         STEPS=steps,
+        num_warps=8,  # With fewer, the widest block runs out of registers.
     )
     return y, following
 
