@@ -12,6 +12,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -140,13 +141,19 @@ def ours(name: str, model: Path, device: str, voices: Path, batches: list[list[s
     return figures
 
 
-def peer(name: str, model: Path, device: str, voices: Path, batches: list[list[str]], frames: int) -> list[Figures]:
+def peer(
+    name: str, model: Path, device: str, voices: Path, batches: list[list[str]], frames: int, packages: Path | None
+) -> list[Figures]:
     """A peer takes its N requests as one batch. Frames past `frames` are counted at the median of the others."""
     package, dtype = name.split(":")
     task = {"peer": package, "dtype": dtype, "device": device, "model": str(model), "frames": frames}
     task |= {"voice": str(voices / f"{VOICE}.wav"), "batches": batches}
-    python, output = upstream.python() if package == "vibevoice" else sys.executable, voices / "peer.json"
-    subprocess.run([python, "-m", "tools.peers.timing", output], input=json.dumps(task), text=True, check=True)
+    python, env, output = sys.executable, dict(os.environ), voices / "peer.json"
+    if package == "vibevoice" and packages:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(packages), env.get("PYTHONPATH")]))
+    elif package == "vibevoice":
+        python = upstream.python()
+    subprocess.run([python, "-m", "tools.peers.timing", output], input=json.dumps(task), text=True, check=True, env=env)
     return [
         Figures(len(texts) * FRAMES * FRAME_SECONDS / (timed["first"] + (FRAMES - 1) * timed["frame"]), **timed)
         for texts, timed in zip(batches, json.loads(output.read_text()), strict=True)
@@ -173,7 +180,7 @@ def report(results: dict[int, dict[str, Figures]]) -> None:
     for count, contenders in results.items():
         peers = [figures for name, figures in contenders.items() if name not in OURS]
         for name, each in contenders.items():
-            line = f"{count:3} {name:24}{each.throughput:10.3f}{each.first:9.2f}{1000 * each.frame:9.0f}"
+            line = f"{count:3} {name:24}{each.throughput:10.3f}{each.first:9.3f}{1000 * each.frame:9.1f}"
             if peers and name in OURS:
                 line += f"{each.throughput / max(p.throughput for p in peers):8.1f}"
                 line += (
@@ -204,6 +211,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--model", choices=MODELS, default="1.5b")
     parser.add_argument("--weights", type=Path, help="a checkpoint's folder, in place of the random weights")
     parser.add_argument("--upstream", type=upstream.checkout, help=upstream.CHECKOUT_HELP)
+    parser.add_argument("--upstream_packages", type=Path, help="a folder that holds `vibevoice`, so none is installed")
     parser.add_argument("--voice", type=Path, help="a voice file, NAME.pt, for the Realtime model")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--requests", type=int, nargs="+")
@@ -255,8 +263,10 @@ def main() -> None:
             task = name, model, args.device, Path(scratch), [batches[count] for count in counts]
             if name in OURS:
                 measured = ours(*task, kind)
+            elif realtime:
+                measured = realtime_peer(*task, kind, args.upstream)
             else:
-                measured = realtime_peer(*task, kind, args.upstream) if realtime else peer(*task, args.peer_frames)
+                measured = peer(*task, args.peer_frames, args.upstream_packages)
             for count, figures in zip(counts, measured, strict=True):
                 print(f"{name} at {count}: {figures}", flush=True)
                 rounds[count][name].append(figures)

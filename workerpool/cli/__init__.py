@@ -13,6 +13,7 @@ from workerpool.errors import InvalidRequest, SetupError, TTSError
 COMMANDS = {
     "serve": "Serve text-to-speech over HTTP (the default).",
     "say": "Speak a text or a script into an audio file.",
+    "check": "Prove that the fast paths are right on this device, and time them.",
     "voices": "List, add and remove voices.",
     "plan": "Print the commands that start a topology.",
     "unit": "Print a systemd unit for this installation.",

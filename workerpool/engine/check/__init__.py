@@ -1,0 +1,1 @@
+"""`workerpool check`, in the process that holds the model."""
