@@ -18,6 +18,7 @@ from workerpool.units import FRAME_SECONDS
 FAST = (0.005, 0.001), (0.015, 0.006)  # Seconds for prefill and for decode: fixed, and for each token or row.
 NEARLY_FULL = (0.017, 0.001), (0.046, 0.011)  # As measured on the benchmark's scaled-down model.
 GPU = (0.012, 0.00002), (0.006, 0.0001)  # Frames are graphs, and prefill is not.
+GRAPHED = (0.004, 0.00001), (0.003, 0.000031)  # An H100's goal: a frame of 3 ms at 1 row, and 11 ms at 256.
 SLOW = (0.070, 0.017), (0.130, 0.100)
 CLIENT_BUFFER = 0.1  # Seconds.
 
@@ -243,6 +244,21 @@ def test_where_somebody_has_always_just_begun_files_and_new_voices_still_get_the
     assert sum(map(machine.underruns, listeners)) == 0
     assert machine.first_audio(new_voice) < 1
     assert machine.frames[book][-1] < 15
+
+
+def test_without_a_shortest_step_one_listener_halves_a_gpus_throughput(monkeypatch):
+    def seconds_for_files():
+        machine = Machine(GRAPHED, batch=256)
+        listener = machine.arrive(0, listener=True)
+        for _ in range(256):
+            machine.arrive(0, listener=False)
+        machine.run()
+        assert machine.underruns(listener) == 0
+        return machine.now
+
+    with_the_rule = seconds_for_files()
+    monkeypatch.setattr(scheduler, "UNNOTICED_STEP", 0)
+    assert seconds_for_files() > 1.5 * with_the_rule
 
 
 def test_a_listener_who_plays_faster_than_any_frame_is_made_holds_nobody_up():

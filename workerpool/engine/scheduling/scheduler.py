@@ -20,6 +20,7 @@ HEAD_SHARE = 0.3  # Of a frame's time, in both families: what grows with the dif
 SETTLED = 1.0  # Seconds after which a held listener cannot lose its place to another stream's next job.
 PATIENCE = 10.0  # Seconds past its deadline at which work runs even if a listener might underrun.
 LISTENER_MEMORY = 60.0  # For this many seconds after a listener, steps stay short for the next one.
+UNNOTICED_STEP = 0.015  # Seconds. No listener gains from a shorter step, and on a GPU it would shrink the batch.
 LEAST_PENDING = 2  # Frames decoded at once, whatever the deadline: a player's own buffer covers the wait for one.
 CROWDED_LOAD, CROWDED_FRAMES = 0.7, 4  # Past that load buffers hardly grow, so a listener starts with this many frames.
 SENTENCE, MOST_TOKENS = 32, 1024  # A typical prompt, and a bound on one pass's activations.
@@ -68,8 +69,9 @@ class Scheduler:
         spare = SAFETY * (buffered - slowdown * self.decode.seconds(len(due)))  # For all but the frames that are due.
         # A row with more diffusion steps slows its whole batch, so it joins only if there is time for that.
         slowest = slowdown + max(spare, 0) / self.decode.seconds(len(due) + 1)
-        others = [each for each in ordered if states[each] is State.DECODE and each not in due]
-        others = [each for each in others if each in overdue or self.slowdown([each]) <= slowest]
+        is_due = set(due)
+        others = [each for each in ordered if states[each] is State.DECODE and each not in is_due]
+        others = [each for each in others if each in overdue or self._slowdown(each.job.steps) <= slowest]
 
         def decode(rows: list[Sequence]) -> Decode:
             self._note_run(State.DECODE, rows := rows[: self.batch], now)
@@ -94,7 +96,10 @@ class Scheduler:
 
     def slowdown(self, rows: Iterable[Sequence]) -> float:
         """How many times longer than `decode` says a step of these rows takes."""
-        return 1 + HEAD_SHARE * (max((each.job.steps for each in rows), default=self._steps) / self._steps - 1)
+        return self._slowdown(max((each.job.steps for each in rows), default=self._steps))
+
+    def _slowdown(self, steps: int) -> float:
+        return 1 + HEAD_SHARE * (steps / self._steps - 1)
 
     def _hold(self, listeners: list[Sequence], now: float) -> None:
         """Hold as many as get their frames in time, those who are held or go on from an earlier job first."""
@@ -102,21 +107,29 @@ class Scheduler:
         begun = [each for each in listeners if each in before or each.job.buffered_seconds]
         # If one of these must be dropped, it is the one nearest to an underrun.
         begun.sort(key=lambda each: (now - before.get(each, now) < SETTLED, -(each.underrun_at or now)))
-        for listener in dict.fromkeys(begun + listeners):
-            if self._load([*self._held, listener]) <= (1 if listener in begun else MOST_LOAD):
+        speed, steps = 0.0, 0  # The most among those held.
+        for rank, listener in enumerate(dict.fromkeys(begun + listeners)):
+            with_it = max(speed, listener.job.speed), max(steps, listener.job.steps)
+            if self._load_of(len(self._held) + 1, *with_it) <= (1 if rank < len(begun) else MOST_LOAD):
+                speed, steps = with_it
                 self._held[listener], self._listener_seen_at = before.get(listener, now), now
 
     def _load(self, listeners: list[Sequence], more: int = 0) -> float:
-        """The part of real time that they take, with so many more. More than a batch of them take turns."""
-        rows, speed = len(listeners) + more, max((each.job.speed for each in listeners), default=1)
+        """The part of real time that they take, with so many more."""
+        speed = max((each.job.speed for each in listeners), default=1)
+        steps = max((each.job.steps for each in listeners), default=self._steps)
+        return self._load_of(len(listeners) + more, speed, steps)
+
+    def _load_of(self, rows: int, speed: float, steps: int) -> float:
+        """More than a batch of listeners take turns."""
         turns = math.ceil(rows / self.batch)
-        return speed * self.slowdown(listeners) * turns * self.decode.seconds(rows / turns) / FRAME_SECONDS
+        return speed * self._slowdown(steps) * turns * self.decode.seconds(rows / turns) / FRAME_SECONDS
 
     def _longest_step(self, now: float) -> float:
         """While another listener may come, a step is shorter than that listener's own first audio takes."""
         if self._load(list(self._held), more=1) > MOST_LOAD or now - self._listener_seen_at >= LISTENER_MEMORY:
             return LONGEST_STEP
-        return min(LONGEST_STEP, 0.7 * (self.prefill.seconds(SENTENCE) + self.decode.seconds(1)))
+        return min(LONGEST_STEP, max(UNNOTICED_STEP, 0.7 * (self.prefill.seconds(SENTENCE) + self.decode.seconds(1))))
 
     def _note_run(self, state: State, sequences: list[Sequence], now: float) -> None:
         if not all(each in self._held for each in sequences):
