@@ -21,9 +21,9 @@ use_disk_cache()  # Before any test imports Inductor, so that all share what the
 
 
 @contextlib.contextmanager
-def torch_products(dtype):
+def torch_products(dtype, stored=None):
     """Load as for a GPU: torch's own product, with inputs and KV of this type, even where a CPU must emulate it."""
-    placement = Placement(torch.device("cpu"), dtype, TorchFormat(dtype, dtype))
+    placement = Placement(torch.device("cpu"), dtype, TorchFormat(stored or dtype, dtype))
     with mock.patch("workerpool.engine.runtime.load.choose_placement", lambda *_: placement):
         yield
 

@@ -22,7 +22,7 @@ def choose_device(name: str) -> torch.device:
     if name == "auto":
         device = _best_device()
     elif problem := problem_with(device := torch.device("cuda:0" if name == "cuda" else name)):
-        raise SetupError(f"--device {name}: {problem}, or pass --device cpu")
+        raise SetupError(f"--device {name}: {problem}, or try --device cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new shape, and every prompt is one.

@@ -1,0 +1,39 @@
+"""What loading does on a card, as far as a CPU can show it."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests import parity
+from tests.engine.rig import Rig, torch_products
+from tests.engine.test_graphs import as_on_a_gpu, capture_on_tape, each_family, few_graphs  # noqa: F401
+from workerpool.engine.runtime import load
+from workerpool.engine.runtime.trial import Trial
+from workerpool.messages import Start
+from workerpool.model.formats import TorchFormat
+from workerpool.model.placement import Placement
+from workerpool.settings import Settings
+
+
+@each_family
+@pytest.mark.usefixtures("few_graphs")
+@pytest.mark.parametrize("brief", [False, True], ids=["no_compile", "brief"])
+def test_graphs_are_captured_with_no_compiler(model, voices, cases, brief, monkeypatch):
+    family, start = as_on_a_gpu(model, voices).family, Start(Settings(no_compile=not brief), "direct", "cuda", 1, brief)
+    card = Placement(torch.device("cuda:0"), torch.float32, TorchFormat(torch.float32, torch.float32))
+    monkeypatch.setattr(load.graphs, "cuda_capture", lambda: capture_on_tape)
+    monkeypatch.delattr(load.compilation, "compile_regions")
+    monkeypatch.delattr(load.gpu_kernels, "choose")
+    assert load._accelerate(start, family, Trial(family, 3, 2), card, lambda *_: None) == ("cuda_graph", [])
+    assert family.frame_program.graphs
+
+
+@each_family
+def test_16_bit_weights_under_float32_products_lose_nothing(model, voices, cases, tmp_path):
+    def samples(stored):
+        with torch_products(torch.float32, stored):
+            rig = Rig(saved, voices, no_compile=True)
+        return np.frombuffer(rig.say(**parity.options(cases[0]), max_frames=3), "<i2")
+
+    saved = parity.rewritten(tmp_path, parity.in_bfloat16, model)
+    assert parity.snr(samples(torch.float32), samples(torch.bfloat16)) >= 60
