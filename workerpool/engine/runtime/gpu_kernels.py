@@ -74,6 +74,7 @@ def _use_codec(family: Family[Any], trial: Trial, tolerance: float) -> None:
     from workerpool.model.gpu.codec import mix
 
     seen = _block_inputs(family, trial)
+    calls: list[Arguments]
     calls = [(*inputs, block.norm.gain, block.taps, block.bias, block.norm.eps) for block, inputs in seen.items()]
     for call in calls:  # It is all in float32, whatever the products are in.
         check_close("The Triton codec", mix(*call), codec.mix(*call), min(tolerance, FLOAT32_TOLERANCE))
@@ -93,6 +94,7 @@ def _use_product(family: Family[Any], trial: Trial, tolerance: float) -> None:
     for rows in ROW_LIMITS:
         fast = functools.partial(multiply, most_rows=rows)
         inputs = [_noise(family, rows, each.inputs).to(each.computed) for each in kinds]
+        calls: list[Arguments]
         calls = [(x, k.weight_bytes, k.stored, k.scale, k.bias) for x, k in zip(inputs, kinds, strict=True)]
         for x, *rest in calls:  # One row short of a whole tile.
             check_close("The Triton product", fast(x[1:], *rest), plain(x[1:], *rest), tolerance)
