@@ -25,6 +25,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from statistics import median
 
+import aiohttp
 import psutil
 import soundfile
 
@@ -34,7 +35,7 @@ from workerpool.audio import BUNDLED_FOLDER
 from workerpool.loadtest.client import Client
 from workerpool.loadtest.texts import STANDARD_SECONDS, standard_texts
 from workerpool.settings import cache_folder
-from workerpool.units import FRAME_SECONDS
+from workerpool.units import FRAME_SAMPLES, FRAME_SECONDS, SAMPLE_BYTES
 
 FRAMES = 40
 VOICE = "standard"
@@ -42,6 +43,7 @@ OURS = {
     "workerpool": [],
     "workerpool:int8": ["--quantize", "int8"],
     "workerpool:w8a8": ["--quantize", "w8a8"],
+    "workerpool:w8a8:files": ["--quantize", "w8a8"],  # Whole files, so that no listener is held at their cost.
     "workerpool:4x8": ["--workers", "4", "--batch_per_worker", "8"],
 }
 
@@ -119,6 +121,18 @@ async def send(url: str, texts: list[str], seconds: float = STANDARD_SECONDS) ->
     return Figures(throughput, median(record.ttfb for record in records), frame)
 
 
+async def fetch_files(url: str, texts: list[str]) -> Figures:
+    async def fetch(text: str) -> None:
+        body = {"text": text, "voice": VOICE, "max_seconds": STANDARD_SECONDS, "format": "pcm"}
+        async with session.post(f"{url}/tts", json=body, raise_for_status=True) as response:
+            assert len(await response.read()) == FRAMES * FRAME_SAMPLES * SAMPLE_BYTES
+
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
+        began = time.perf_counter()
+        await asyncio.gather(*map(fetch, texts))
+        return Figures(len(texts) * FRAMES * FRAME_SECONDS / (time.perf_counter() - began), float("nan"), float("nan"))
+
+
 def ours(name: str, model: Path, device: str, voices: Path, batches: list[list[str]], kind: Model) -> list[Figures]:
     began = time.monotonic()
     flags = "--device", device, "--voices", voices, "--ddpm_steps", kind.steps, "--cfg_scale", kind.cfg_scale
@@ -131,7 +145,8 @@ def ours(name: str, model: Path, device: str, voices: Path, batches: list[list[s
         worker_loading = max(take_peak_gib(worker["pid"]) for worker in workers)
         with peak_memory(daemon.process.pid) as serving:
             asyncio.run(send(daemon.url, ["So that each worker knows the voice."] * len(workers), seconds=0.5))
-            figures = [asyncio.run(send(daemon.url, texts)) for texts in batches]
+            measure = fetch_files if name.endswith(":files") else send
+            figures = [asyncio.run(measure(daemon.url, texts)) for texts in batches]
         worker_serving = max(take_peak_gib(worker["pid"]) for worker in workers)
     memory = f"{loading[0]:.1f} GiB while loading and {serving[0]:.1f} GiB while serving"
     print(f"{name}: {workers[0]['mode']}, ready in {ready:.0f} s, {memory}")
