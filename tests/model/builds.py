@@ -15,8 +15,9 @@ EMULATED_AMX = ("-DLANES=16", "-DWITH_AMX", "-O1", "-include", str(Path(__file__
 BUILDS = {target: kernels.TARGETS[target] for target in kernels.targets_here()}
 if len(BUILDS) > 1:
     BUILDS["portable"] = ("-O1",)  # Optimising it takes half a minute.
-if "AMX" not in BUILDS:
-    BUILDS["emulated AMX"] = (*EMULATED_AMX, *BUILDS.get("AVX2", ()))
+BUILDS["emulated AMX"] = (*EMULATED_AMX, *BUILDS.get("AVX2", ()))  # Even beside AMX, since a sanitizer can see into it.
+if only := os.environ.get("ONLY_BUILD"):
+    BUILDS = {only: BUILDS[only]}
 SANITIZED = ("-fsanitize=address", "-O1", "-g1") if "asan" in os.environ.get("LD_PRELOAD", "") else ()
 AMX_ROWS = 14  # Past one tile of the vector kernels, so that a build with AMX tests both.
 
@@ -28,7 +29,7 @@ def built(name):
     library = kernels.build(*BUILDS[name], *SANITIZED, "-DFOR_TESTS")  # The last keeps it apart from the engine's.
     if "AMX" in name:
         try:
-            kernels.use_amx(library, AMX_ROWS)
+            kernels.use_amx(library, AMX_ROWS, AMX_ROWS)
         except kernels.Unusable as refusal:
             pytest.skip(str(refusal))
     return kernels.Kernels(name, library)

@@ -71,6 +71,12 @@ def test_without_a_writable_cache_everything_goes_to_one_temporary_folder(unwrit
     assert "set XDG_CACHE_HOME" in warning
 
 
+def test_kernels_that_cannot_be_kept_still_have_a_name_of_their_own(cache, monkeypatch):
+    """Converted weights go by it, and each build lays them out differently."""
+    monkeypatch.setattr(shutil, "copy", lambda *_: Path("/dev/null/full").read_bytes())
+    assert len({kernels.Kernels("", kernels.build(flag)).key for flag in ("-DONE", "-DOTHER")}) == 2
+
+
 def test_a_temporary_folder_that_others_can_write_is_not_used(unwritable, tmp_path):
     (open_to_all := tmp_path / "tmp" / f"workerpool-{os.getuid()}").mkdir()
     open_to_all.chmod(0o777)

@@ -3,10 +3,12 @@
 import shutil
 
 import pytest
+import torch
 
-from tests.model.builds import EMULATED_AMX, built
+from tests.model.builds import EMULATED_AMX, built, draw, format_of, linear
 from workerpool.model import kernels
 from workerpool.model.kernels import building
+from workerpool.model.kernels.matrix import Panels
 
 pytestmark = pytest.mark.compiler
 
@@ -19,7 +21,7 @@ def with_amx(monkeypatch, tmp_path):
         kernels.TARGETS, "AMX", (*EMULATED_AMX, *kernels.TARGETS["AVX2"] * (vectors != "portable"), "-DFOR_TESTS")
     )
     monkeypatch.setattr(kernels, "targets_here", lambda: ["AMX", vectors])
-    monkeypatch.setattr(kernels, "writable_folder", lambda: tmp_path)
+    monkeypatch.setattr(kernels.inductor, "folder", lambda: tmp_path)
     built.cache_clear()  # These tests move the threshold of a library that others use too.
     yield vectors
     built.cache_clear()
@@ -35,7 +37,7 @@ def test_amx_is_left_out_if_the_operating_system_refuses_it(with_amx, monkeypatc
 def test_amx_takes_over_from_the_rows_at_which_it_wins_and_a_restart_keeps_that(with_amx, monkeypatch, wins_from, rows):
     thresholds, use_amx = [], kernels.use_amx
     monkeypatch.setattr(
-        kernels, "use_amx", lambda library, from_rows: (thresholds.append(from_rows), use_amx(library, from_rows))
+        kernels, "use_amx", lambda library, *rows: (thresholds.append(rows[0]), use_amx(library, *rows))
     )
     monkeypatch.setattr(
         kernels, "_seconds", lambda library, matrix, count: wins_from * 0.8 if thresholds[-1] <= count else count
@@ -62,3 +64,12 @@ def test_a_build_whose_product_is_wrong_is_not_used(monkeypatch, tmp_path, caplo
 @pytest.mark.parametrize("target", ["AVX512", "AMX"])
 def test_instructions_that_this_processor_may_lack_still_compile(target):
     assert kernels.build(*kernels.TARGETS[target], "-O1", "-Wall", "-Werror").product
+
+
+def test_one_builds_amx_threshold_is_not_anothers():
+    x, format = draw(20, 64), format_of("emulated AMX", Panels.BFLOAT16_FOR_AMX)
+    product = linear(format, draw(8, 64))
+    on_amx = product(x)
+    kernels.use_amx(built("portable").library, kernels.NEVER, kernels.NEVER)
+    assert torch.equal(product(x), on_amx)
+    assert not torch.equal(product(x[:1]), on_amx[:1])

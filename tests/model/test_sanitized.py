@@ -17,7 +17,7 @@ def test_no_kernel_reads_or_writes_outside_its_memory(build):
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")  # The first must find the second's functions when it starts.
     ]
-    env = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    env = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0", "ONLY_BUILD": build}
     files = [Path(__file__).with_name(name) for name in ("test_products.py", "test_native.py")]
     command = [
         sys.executable,
@@ -29,7 +29,7 @@ def test_no_kernel_reads_or_writes_outside_its_memory(build):
         "no:cacheprovider",
         *files,
         "-k",
-        f"right and {build.split()[0]}",
+        "right",
     ]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[:4000]

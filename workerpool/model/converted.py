@@ -24,7 +24,9 @@ class Converted:
     """One folder, for one checkpoint in one set of formats."""
 
     def __init__(self, identity: str, *, shared: bool) -> None:
-        self.folder = writable_folder("weights", hashlib.sha256(identity.encode()).hexdigest()[:16])
+        # The model's code decides how its tensors are joined, rearranged and probed.
+        code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+        self.folder = writable_folder("weights", hashlib.sha256(identity.encode() + code).hexdigest()[:16])
         self.shared, self._is_full = shared, False
 
     @contextlib.contextmanager

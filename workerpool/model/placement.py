@@ -52,7 +52,7 @@ def choose_placement(settings: Settings, device: torch.device, sharers: int, che
     shared, w8a8 = device.type == "cpu" and sharers > 1, settings.quantize == "w8a8"
     if w8a8 and (not ours or ours.target == "portable"):
         raise SetupError("--quantize w8a8 needs an x86 CPU with AVX2, g++ and a --dtype other than float16; try int8")
-    identity = repr((checkpoint.identity, dtype, settings.quantize, ours and ours.key))
+    identity = repr((checkpoint.identity, checkpoint.config, dtype, settings.quantize, ours and ours.key))
     converted = Converted(identity, shared=shared) if shared or w8a8 else None
     quantised: Format | None = None
     if ours:

@@ -2,8 +2,6 @@
 
 #pragma once
 
-#include <climits>
-
 #include "fixed.h"
 #include "floats.h"
 #include "product.h"
@@ -12,8 +10,6 @@
 #ifdef WITH_AMX
 #include "amx.h"
 #endif
-
-inline long amx_rows = LONG_MAX;  // AMX takes products of at least so many rows.
 
 template <class Arithmetic>
 struct Tag {
@@ -28,14 +24,4 @@ static auto on_vectors(long format, Work work) {
   if (format == INT16) return work(Tag<Fixed<int16_t>>());
   if (format == INT8) return work(Tag<Fixed<int8_t>>());
   return work(Tag<Rotated>());
-}
-
-// The same, but on AMX if that is faster for so many rows.
-template <class Work>
-static void on_fastest(const Matrix& matrix, [[maybe_unused]] long rows, Work work) {
-#ifdef WITH_AMX
-  if (rows >= amx_rows && matrix.format == BFLOAT16_FOR_AMX) return work(Tag<Bfloat16OnAmx>());
-  if (rows >= amx_rows && matrix.format == ROTATED_INT8) return work(Tag<RotatedOnAmx>());
-#endif
-  on_vectors(matrix.format, work);
 }

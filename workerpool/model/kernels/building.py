@@ -51,7 +51,8 @@ def _load(folder: Path, key: str) -> ctypes.CDLL | None:
 def _compile(command: list[str | Path], key: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run([*command, "-o", file := Path(scratch, "kernels.so")], check=True, capture_output=True)
+        file = file.rename(file.with_name(_name(key, file)))  # Converted weights are kept under its name.
         # The cache may be full, or mounted so that no code in it can run.
         with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=(folder := writable_folder())) as staging:
-            return ctypes.CDLL(str(Path(shutil.copy(file, staging)).replace(folder / _name(key, file))))
+            return ctypes.CDLL(str(Path(shutil.copy(file, staging)).replace(folder / file.name)))
         return ctypes.CDLL(str(file))

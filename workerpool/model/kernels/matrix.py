@@ -18,7 +18,7 @@ class Panels(enum.IntEnum):
     INT16 = 2
     INT8 = 3
     ROTATED_INT8 = 4
-    BFLOAT16_FOR_AMX = 5  # The same as BFLOAT16, but that AMX may take it, and round the inputs.
+    BFLOAT16_FOR_AMX = 5  # The same as BFLOAT16, except that AMX may take it, and round the inputs.
 
 
 def packed_bytes(library: ctypes.CDLL, panels: Panels, outputs: int, inputs: int) -> int:

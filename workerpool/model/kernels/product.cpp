@@ -1,9 +1,24 @@
 #include "product.h"
 
+#include <climits>
+
 #include "arithmetic.h"
 
 constexpr long STREAM_BYTES = 16 * 1024;   // That each stream of the lookahead reads before they all move on.
 constexpr long CACHED_BYTES = 256 * 1024;  // Of a block's inputs: what surely stays in the second-level cache.
+
+// AMX takes products of at least so many rows.
+static long bfloat16_amx_rows = LONG_MAX, rotated_amx_rows = LONG_MAX;
+
+// As on_vectors, but on AMX if that is faster for so many rows.
+template <class Work>
+static void on_fastest(const Matrix& matrix, [[maybe_unused]] long rows, Work work) {
+#ifdef WITH_AMX
+  if (matrix.format == BFLOAT16_FOR_AMX && rows >= bfloat16_amx_rows) return work(Tag<Bfloat16OnAmx>());
+  if (matrix.format == ROTATED_INT8 && rows >= rotated_amx_rows) return work(Tag<RotatedOnAmx>());
+#endif
+  on_vectors(matrix.format, work);
+}
 
 long Matrix::columns() const { return round_up(outputs, PANEL); }
 
@@ -154,9 +169,10 @@ extern "C" bool product(const Matrix* matrix, const float* x, long rows, float* 
 }
 
 // From now on AMX takes products of so many rows or more. False if it may not be used.
-extern "C" bool use_amx([[maybe_unused]] long rows) {
+extern "C" bool use_amx(long bfloat16_rows, long rotated_rows) {
 #ifdef WITH_AMX
-  if (amx::ask_permission()) return amx_rows = rows, true;
+  if (!amx::ask_permission()) return false;
 #endif
-  return false;
+  bfloat16_amx_rows = bfloat16_rows, rotated_amx_rows = rotated_rows;
+  return true;
 }

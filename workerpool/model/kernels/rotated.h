@@ -49,8 +49,8 @@ static inline Floats as_floats(Integers sum) {
 struct Rotated : OnVectors {
   static constexpr long DEPTH_MULTIPLE = GROUP;
   static constexpr long RUN = NARROW_SUMS ? GROUP / 2 : GROUP, RUNS = GROUP / RUN;  // A run is added up as integers.
-  // Of a quarter, in steps. Rounding adds up to 2 to each, and their product must stay under 2^15. A lone outlier
-  // becomes 16 equal values in each quarter, so a multiple of 4 rounds it exactly.
+  // The greatest Euclidean length of the 16 values in a narrow sum, in steps. Rounding adds up to 2, and
+  // (160 + 2) * (200 + 2) < 2^15. A lone outlier becomes 16 equal values, which a multiple of 4 rounds exactly.
   static constexpr int INPUT_LENGTH = NARROW_SUMS ? 160 : 0, WEIGHT_LENGTH = NARROW_SUMS ? 200 : 0;
 
   struct alignas(LINE) Chunk {

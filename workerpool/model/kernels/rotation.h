@@ -34,8 +34,10 @@ class RotatedGroup {
     }
   }
 
-  // The least step for each half, or one for `BOTH_HALVES`, at which no value is over 127 steps; nor, if `IN_PAIRS`,
-  // are the magnitudes of a pair together; nor, if there is a `LENGTH`, is the Euclidean length of a quarter over that.
+  // The least step for each half of the group at which no value is over 127 steps.
+  //   BOTH_HALVES  The halves share one step.
+  //   IN_PAIRS     The two magnitudes of a pair together are not over 127 steps either.
+  //   LENGTH       If it is not 0, no quarter of the group has a Euclidean length of more steps than this.
   template <bool BOTH_HALVES, bool IN_PAIRS, int LENGTH>
   void choose_steps(float (&steps)[2]) const {
     Eight greatest[4], squares[4];

@@ -39,7 +39,11 @@ class Team {
     counters[turn * size + index].value.store(0, std::memory_order_relaxed);
     for (long offset = 0; offset < size; offset++) {
       const long owner = (index + offset) % size, first = items * owner / size, end = items * (owner + 1) / size;
-      for (long item; (item = first + taken[owner].value.fetch_add(1, std::memory_order_relaxed)) < end;) work(item);
+      auto& count = taken[owner].value;
+      // Reading first spares a write to every other thread's counter, which would slow a large team.
+      while (first + count.load(std::memory_order_relaxed) < end) {
+        if (const long item = first + count.fetch_add(1, std::memory_order_relaxed); item < end) work(item);
+      }
     }
 #pragma omp barrier
   }

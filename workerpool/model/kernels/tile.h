@@ -46,6 +46,8 @@ struct Lookahead {
     constexpr long times = ceil_div(USED, BYTES);
 #pragma GCC unroll 8
     for (long time = 0; time < times; time++) {
+      // Memory is taken in spans of STREAMS gaps. A position some way through its span stands for the same way
+      // through each of the gaps.
       const uintptr_t within = position & (STREAMS * gap - 1), first = position - within + within / STREAMS;
 #pragma GCC unroll 4
       for (long stream = 0; stream < STREAMS; stream++) __builtin_prefetch((const char*)(first + stream * gap), 0, 2);
