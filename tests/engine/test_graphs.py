@@ -1,5 +1,6 @@
 """What a CUDA graph needs, shown on a CPU; and the real thing where there is a GPU."""
 
+import msgspec
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,6 +12,7 @@ from tests.model.builds import draw
 from tests.model.test_native import paged
 from workerpool.engine.program import Download, Program
 from workerpool.engine.runtime import compilation, graphs
+from workerpool.engine.runtime.made_up import live
 from workerpool.engine.runtime.trial import Trial
 from workerpool.model import attention
 
@@ -138,11 +140,12 @@ def test_a_step_is_one_upload_and_one_replay_and_the_host_goes_on_before_its_dow
     job = rig.add(**parity.options(cases[0]) | {"ddpm_steps": 2})
     while not rig.audio[job]:
         rig.step()
+    note(rig.family, "audio")
     for owner, name in (Program, "_pack"), (Download, "wait"), (rig.engine.scheduler, "plan"), (rig, "step"):
         note(owner, name)
     happened.clear()
     rig.step(), rig.step()
-    assert happened == ["step", "plan", "wait", "_pack", "replay"] * 2
+    assert happened == ["step", "plan", "wait", "_pack", "replay", "audio"] * 2
 
 
 @each_family
@@ -172,6 +175,33 @@ def test_a_graph_that_uses_the_wrong_slot_is_caught_at_start_up(model, voices, c
     assert "of the graph for Shape" in caplog.text
 
 
+@each_family
+def test_a_graph_whose_decisions_are_wrong_is_left_out_alone(model, voices, cases, few_graphs, caplog):
+    def wrong_for_two_rows(call):
+        def replay():
+            result = call()
+            result[:, 0] += len(result) == 2
+            return result
+
+        return replay
+
+    rig = as_on_a_gpu(model, voices)
+    assert capture(rig, lambda call: wrong_for_two_rows(call) if call().dtype == torch.int16 else call)
+    assert "The decision of the graph" in caplog.text
+    assert {shape.rows for shape in rig.family.frame_program.graphs} == {3}
+
+
+def test_long_rows_and_those_with_more_steps_run_apart_from_the_rest(few_graphs, monkeypatch):
+    monkeypatch.setattr(graphs, "POSITIONS", (128, 256))
+    monkeypatch.setattr(graphs, "WIDE_POSITIONS", 2 * 256)
+    rig = as_on_a_gpu(batch=8)
+    assert capture(rig, lambda call: call)
+    with live(rig.family, [10, 200, 20, 201, 202, 300, 30], steps=2) as rows:
+        rows[6].job = msgspec.structs.replace(rows[6].job, steps=3)
+        parts = [[rows.index(row) for row in part] for part in rig.family.parts(rows)]
+    assert parts == [[0, 2], [1, 3], [4], [5, 6]]
+
+
 def test_graphs_that_ignore_new_inputs_are_dropped(few_graphs, caplog):
     def stale(call):
         result = call()
@@ -179,7 +209,7 @@ def test_graphs_that_ignore_new_inputs_are_dropped(few_graphs, caplog):
 
     rig = as_on_a_gpu()
     assert not capture(rig, stale)
-    assert "The model runs without CUDA graphs" in caplog.text
+    assert "CUDA graphs are left out" in caplog.text
     assert min(scores_in_a_batch(rig, parity.CASES[1:2])) >= 60
 
 

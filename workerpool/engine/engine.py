@@ -31,7 +31,7 @@ class Running(NamedTuple):
     """A decode step that has been started and not recorded."""
 
     plan: Decode
-    parts: list[tuple[list[Sequence], Download]]  # More than one only if memory ran out.
+    parts: list[tuple[list[Sequence], Download]]  # Several if no one graph holds them all, or if memory ran out.
     began: float
 
 
@@ -79,7 +79,15 @@ class VibeVoiceEngine:
     def step(self) -> list[Event]:
         began = time.monotonic()
         plan = self.scheduler.plan(list(self.sequences.values()), began) if self._running else None
-        decoded = self._record()
+        # Admission may swap a sequence out, so it cannot run beside a frame. Nothing else need delay the next one.
+        goes_straight_on = isinstance(plan, Decode) and all(
+            each.blocks and any(each.lengths) for each in self.sequences.values()
+        )
+        done = self._wait()
+        if plan and goes_straight_on and isinstance(plan := self._still_possible(plan), Decode):
+            self._start(plan)
+            return self._report(self._record(done), began)
+        decoded = self._record(done)
         admission.admit(list(self.sequences.values()), self.cache, began)
         self._report_progress()
         plan = plan and self._still_possible(plan)
@@ -95,7 +103,10 @@ class VibeVoiceEngine:
                 self._report_progress()
             case Decode():
                 self._start(plan)
-                decoded = decoded if self.family.is_async else self._record()
+                decoded = decoded if self.family.is_async else self._record(self._wait())
+        return self._report(decoded, began)
+
+    def _report(self, decoded: tuple[int, float] | None, began: float) -> list[Event]:
         assert self.sequences or self.cache.available == self.cache.blocks, "a block has leaked"
         events, self._events = [*self._events, self._stats(*decoded or (0, time.monotonic() - began))], []
         return events
@@ -120,20 +131,28 @@ class VibeVoiceEngine:
     def _start(self, plan: Decode) -> None:
         if batch := admission.grow(plan.sequences, list(self.sequences.values()), self.cache):
             running = self._running = Running(plan, [], time.monotonic())
-            self._in_halves_if_needed(lambda part: running.parts.append((part, self.family.start_frame(part))), batch)
+            for part in self.family.parts(batch):
+                self._in_halves_if_needed(
+                    lambda rows: running.parts.append((rows, self.family.start_frame(rows))), part
+                )
             for sequence in batch:
                 sequence.served_at = running.began
                 sequence.draw_ahead()
 
-    def _record(self) -> tuple[int, float] | None:
-        """Wait for the frame that is running, if any, and send its audio. Returns its rows and seconds."""
-        if not self._running:
-            return None
-        (plan, parts, began), self._running = self._running, None
-        for part, download in parts:
+    def _wait(self) -> Running | None:
+        """For the frame that is running, if any. Its sequences take their results."""
+        done, self._running = self._running, None
+        for part, download in done.parts if done else ():
             for sequence, row in zip(part, download.wait(), strict=False):
                 if self._has(sequence):
                     self.family.follow(sequence, row)
+        return done
+
+    def _record(self, done: Running | None) -> tuple[int, float] | None:
+        """Send a finished frame's audio, and learn from its time. Returns its rows and seconds."""
+        if not done:
+            return None
+        plan, parts, began = done
         if not (batch := [sequence for part, _ in parts for sequence in part]):
             return None
         most, first = (min(n, self.family.most_pending(len(batch))) for n in (plan.most_pending, plan.first_pending))
@@ -143,7 +162,7 @@ class VibeVoiceEngine:
         pending = pending if any(_must_send(each, most) for each in pending) else []
         for group in [[e for e in pending if len(e.pending) == count] for count in {len(e.pending) for e in pending}]:
             self._in_halves_if_needed(self._send_audio, group)
-        now = time.monotonic()
+        now = self._running.began if self._running else time.monotonic()
         for sequence in batch:
             sequence.served_at = now
         self._unobserved.append((len(batch), (now - began) / self.scheduler.slowdown(batch)))

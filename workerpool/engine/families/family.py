@@ -1,6 +1,8 @@
 """What the engine needs from a model."""
 
 import abc
+import collections
+import math
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -47,10 +49,21 @@ class Family(abc.ABC, Generic[S]):
     def prefill(self, sequences: list[S], tokens: int) -> tuple[list[S], float]:
         """Do about `tokens` tokens' worth of work, in order. Returns the sequences served, and the work done."""
 
+    def parts(self, sequences: list[S]) -> list[list[S]]:
+        """The batch, divided so that a long row, or one that no graph holds, does not slow the others."""
+        if not (graphs := self.frame_program.graphs):
+            return [sequences]
+        most_rows = {shape.width: shape.rows for shape in graphs}  # The largest graph comes last.
+        widths, steps, groups = sorted(most_rows), next(iter(graphs)).steps, collections.defaultdict(list)
+        for sequence in sequences:
+            needed = self._width(sequence) if sequence.job.steps <= steps else math.inf
+            groups[next((width for width in widths if width >= needed), 0)].append(sequence)
+        sized = [(group, most_rows.get(width, len(group))) for width, group in groups.items()]
+        return [group[first : first + size] for group, size in sized for first in range(0, len(group), size)]
+
     def start_frame(self, sequences: list[S]) -> Download:
         """One decode step. It gives a row for each sequence, and perhaps padding after them, to pass to `follow`."""
-        longest = max(max(sequence.next_lengths) for sequence in sequences)
-        steps, width = max(sequence.job.steps for sequence in sequences), -(-longest // self.cache.block_size)
+        steps, width = max(sequence.job.steps for sequence in sequences), max(map(self._width, sequences))
         shape = Shape(len(sequences), self._frame_tokens(sequences), width, steps)
         return Download(self.frame_program.run(sequences, shape, self.attention))
 
@@ -69,6 +82,10 @@ class Family(abc.ABC, Generic[S]):
     def most_pending(self, rows: int) -> int:
         """How many frames are worth gathering before `audio`, in a batch of this size."""
         return 1
+
+    def _width(self, sequence: S) -> int:
+        """Enough blocks for its longest branch after one more step."""
+        return -(-(max(sequence.lengths) + 1 + self.tokens_with_frame) // self.cache.block_size)
 
     def _frame_tokens(self, sequences: list[S]) -> int:
         return 0

@@ -10,9 +10,10 @@ from workerpool.engine.program import Program, Shape
 from workerpool.engine.runtime.compilation import check_close
 from workerpool.engine.runtime.made_up import LIVE_TOKENS, SPARE_POSITIONS, live
 from workerpool.engine.sequence import POSITIVE, Sequence
+from workerpool.model import attention
 
 LONGEST = 3000  # Positions.
-DIFFUSION_GAIN = 4  # How many times larger a difference may become through the guided diffusion steps.
+SPAN_GAIN = 2  # Another attention kernel rounds differently in every layer.
 QUIETEST = 1000  # Of 16-bit samples. Added to each, so that rounding does not count against a quiet frame.
 
 
@@ -21,12 +22,19 @@ def check(family: Family[Any], shape: Shape, tolerance: float) -> None:
     for name, (got, wanted) in outcomes(family, shape).items():
         errors = (got - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
         worst = errors.argsort(descending=True)[:1]  # A NaN comes first.
-        allowed = tolerance * (1 if name == "KV" else DIFFUSION_GAIN)
-        check_close(f"The {name} of the graph for {shape}", got[worst], wanted[worst], allowed)
+        check_close(
+            f"The {name} of the graph for {shape}",
+            got[worst],
+            wanted[worst],
+            tolerance * (SPAN_GAIN if name == "attention" else 1),
+        )
 
 
 def outcomes(family: Family[Any], shape: Shape) -> dict[str, tuple[Tensor, Tensor]]:
-    """All that a step changes or gives, as [rows, values]: by the graph, and directly with attention by spans."""
+    """All that a step changes or gives, as [rows, values]: by the graph, and by the same kernels run directly.
+
+    "attention" is the graph's new KV beside that of a direct run with attention by spans.
+    """
     longest = min(shape.width * family.cache.block_size - SPARE_POSITIONS, LONGEST)
     if shape.rows:  # One long row, and short ones of many lengths.
         with live(family, [longest, *(7 * row % 100 for row in range(1, shape.rows))], shape.steps) as sequences:
@@ -56,9 +64,9 @@ def _run_both(
     own = [sequence.slot for sequence in sequences]
     before = kv[:, :, written], slots.inputs[own], slots.codec_state[own]
 
-    def outcome(run: Callable[..., Tensor]) -> list[Tensor]:
+    def outcome(run: Callable[..., Tensor], paged: attention.Paged | None) -> list[Tensor]:
         kv[:, :, written], slots.inputs[own], slots.codec_state[own] = before
-        result = run(items, shape, None)
+        result = run(items, shape, paged)
         return [
             kv[:, :, written].movedim(2, 0).flatten(1).float(),
             result.clone(),
@@ -66,10 +74,16 @@ def _run_both(
             slots.codec_state[own],
         ]
 
-    new_kv, results, inputs, states = zip(outcome(program.run), outcome(program.run_directly), strict=True)
-    found: dict[str, tuple[Tensor, ...]] = {"KV": new_kv}
+    paged = family.attention or attention.gathered
+    new_kv, results, inputs, states = zip(
+        outcome(program.run, paged), outcome(program.run_directly, paged), strict=True
+    )
+    found: dict[str, tuple[Tensor, ...]] = {
+        "KV": new_kv,
+        "attention": (new_kv[0], outcome(program.run_directly, None)[0]),
+    }
     if shape.rows:
-        agreed = results[0][:, 0] == results[1][:, 0]  # Rounding may tip a near tie between two decisions.
+        found["decision"] = tuple(each[:, :1].float() + 0.5 for each in results)  # Never zero, so that it has a size.
         found["frame"] = tuple(each[:, 1:].float() + (0 if each.is_floating_point() else QUIETEST) for each in results)
-        found["next input"], found["codec state"] = (tuple(each[agreed] for each in pair) for pair in (inputs, states))
+        found["next input"], found["codec state"] = inputs, states
     return {name: (got, wanted) for name, (got, wanted) in found.items()}

@@ -1,5 +1,6 @@
 """CUDA graphs of a whole frame and of a prefill, captured for each bucket and compared with a direct run."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ log = logging.getLogger("workerpool")
 
 # The plain attention reads as many positions as its tables hold, so it has graphs for these. Triton's needs only one.
 POSITIONS = 512, 2048, 8192
+WIDE_POSITIONS = 2**16  # Over all rows, in a graph for the longer ones. A batch runs its long rows apart.
 # Past these, a prefill is bound by arithmetic and not by launches, and attention by spans is faster.
 PREFILL_TOKENS, PREFILL_POSITIONS = (16, 32, 48, 64, 96, 128, 192, 256), 2048
 
@@ -46,42 +48,51 @@ def cuda_capture() -> Capture:
     return capture
 
 
-def capture_all(family: Family[Any], trial: Trial, tolerance: float, capture: Capture) -> bool:
-    """False if frames stay without graphs. The largest go first, so that the others fit in their memory."""
-
-    def attempt(name: str, program: Program[Any], shapes: set[Shape]) -> bool:
+def capture_all(
+    family: Family[Any],
+    trial: Trial,
+    tolerance: float,
+    capture: Capture,
+    on_progress: Callable[[float], None] = lambda _: None,
+) -> bool:
+    """False if frames stay without graphs. A graph that fails is left out, and a larger one then takes its steps."""
+    # The largest go first, so that the others fit in their memory.
+    wanted: list[tuple[Program[Any], Shape]]
+    wanted = [(family.frame_program, shape) for shape in sorted(_frame_shapes(family, trial), reverse=True)]
+    if prefill := family.prefill_program:
+        widths = _widths(family, PREFILL_POSITIONS)
+        wanted += [(prefill, Shape(0, tokens, width, 0)) for tokens in PREFILL_TOKENS[::-1] for width in widths]
+    failures = []
+    # They share memory, so none is checked before all are captured.
+    for done, (is_captured, (program, shape)) in enumerate(itertools.product((False, True), wanted)):
+        on_progress(done / (2 * len(wanted)))
         try:
-            for shape in sorted(shapes, reverse=True):
+            if not is_captured:
                 program.capture(shape, family.attention or attention.gathered, capture)
-            for shape in shapes:  # After all are captured, since they share memory.
+            elif shape in program.graphs:
                 graph_check.check(family, shape, tolerance)
         except Exception as error:
-            log.warning("%s runs without CUDA graphs: %.300s", name, one_line(error))
-            program.graphs.clear()
-        return bool(program.graphs)
-
-    if not attempt("The model", family.frame_program, _frame_shapes(family, trial)):
-        return False
-    if family.prefill_program:
-        shapes = {
-            Shape(0, tokens, width, 0) for tokens in PREFILL_TOKENS for width in _widths(family, PREFILL_POSITIONS)
-        }
-        attempt("Prefill", family.prefill_program, shapes)
-    return True
+            failures.append(one_line(error))
+            program.graphs.pop(shape, None)
+    if failures:
+        log.warning("%d of %d CUDA graphs are left out: %.300s", len(failures), len(wanted), failures[0])
+    return bool(family.frame_program.graphs)
 
 
 def _frame_shapes(family: Family[Any], trial: Trial) -> set[Shape]:
     """If text goes in with frames, then for none of the rows, for a quarter of them, and for all."""
+    narrowest, *others = _widths(family, family.limits.context)
+    sizes = [(rows, narrowest) for rows in buckets(trial.batch)]
+    for rows, width in itertools.product(buckets(trial.batch), others):
+        sizes += [(rows, width)] * (rows * width * family.cache.block_size <= WIDE_POSITIONS)
     return {
         Shape(rows, family.tokens_with_frame * with_text, width, trial.steps)
-        for rows in buckets(trial.batch)
-        for with_text in (0, -(-rows // 4), rows)
-        for width in _widths(family, family.limits.context)
+        for rows, width in sizes
+        for with_text in (0, -(-rows // 4) if width == narrowest else rows, rows)
     }
 
 
-def _widths(family: Family[Any], most: int) -> set[int]:
+def _widths(family: Family[Any], most: int) -> list[int]:
     most = min(most, family.limits.context)
-    return {
-        -(-min(positions, most) // family.cache.block_size) for positions in ([most] if family.attention else POSITIONS)
-    }
+    lengths = [most] if family.attention else POSITIONS
+    return sorted({-(-min(positions, most) // family.cache.block_size) for positions in lengths})

@@ -42,8 +42,8 @@ def live(family: Family[Any], lengths: list[int], steps: int) -> Iterator[list[S
     cache, slots = family.cache, family.slots
     generator = torch.Generator(cache.kv.device).manual_seed(0)
     with made_up(family, len(lengths), LIVE_TOKENS, steps) as sequences:
-        taken = [sequence.slot for sequence in sequences]
-        for sequence, length, slot in zip(sequences, lengths, taken[1::2] + taken[::2], strict=True):
+        taken = sorted((sequence.slot for sequence in sequences), reverse=True)
+        for sequence, length, slot in zip(sequences, lengths, taken[::2] + taken[1::2], strict=True):
             sequence.slot, sequence.frames = slot, LIVE_FRAMES
             while not _lengthen(sequence, length, family) and length:
                 length //= 2
