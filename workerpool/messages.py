@@ -12,7 +12,7 @@ from workerpool.settings import Settings
 Role = Literal["direct", "prefill", "decode"]
 Mode = Literal["eager", "compiled", "cuda_graph"]
 
-USUAL_BATCH = 32  # Where the search for a batch size starts, and the batch of an engine that measures nothing.
+USUAL_BATCH = 32  # Where the search for a batch starts without CUDA; the batch of an engine that measures nothing.
 SPARE_FRAMES = 75  # The run-away guard allows ten seconds beyond what the text could need.
 USUAL_FRAMES_PER_BYTE = 0.6  # Of text. Ordinary English takes about 0.5.
 
@@ -90,6 +90,15 @@ class Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
+class Card(Message, frozen=True):
+    """A GPU that `--device auto` may take. Its memory is in MiB, and 0 if unknown."""
+
+    device: str
+    free: int = 0
+    total: int = 0
+    problem: str | None = None
+
+
 # From the front to a worker
 
 
@@ -99,6 +108,7 @@ class Start(Message, frozen=True):
     device: str
     sharers: int  # How many workers are on this device.
     brief: bool = False  # Whether it will have spoken before torch.compile would be done.
+    verbose: bool = False  # Whether it logs INFO lines.
 
 
 class Job(Message, frozen=True, kw_only=True):

@@ -1,5 +1,7 @@
 """The batch that follows from a machine's step times."""
 
+from unittest import mock
+
 import pytest
 
 from tests.engine.rig import Rig
@@ -21,12 +23,22 @@ from workerpool.engine.runtime.trial import Trial, best_batch
 )
 def test_it_grows_while_that_pays_and_no_larger_size_is_run(fixed, each, most, batch):
     run = []
-    assert best_batch(lambda rows: run.append(rows) or fixed + each * rows, most) == batch
+    assert best_batch(lambda rows: run.append(rows) or fixed + each * rows, 32, most) == batch
     assert max(run, default=0) <= batch
 
 
+@pytest.mark.parametrize(
+    ("is_cuda", "fixed", "each", "batch"), [(True, 0.02, 0.03, 4), (True, 0.003, 0.00003, 256), (False, 0.02, 0.03, 32)]
+)
+def test_on_cuda_only_the_times_decide(monkeypatch, is_cuda, fixed, each, batch):
+    monkeypatch.setattr(Trial, "decode", lambda self, rows, steps: fixed + each * rows)
+    monkeypatch.setattr(Trial, "prefill", lambda self, tokens: 0.001 * tokens)
+    family = mock.Mock(**{"cache.blocks": 1000, "cache.kv.is_cuda": is_cuda})
+    assert Trial(family, 256, 10).scheduler(choose_batch=True).batch == batch
+
+
 def test_it_stops_where_frames_turn_out_slower_than_promised():
-    assert best_batch(lambda rows: 0.01 if rows <= 32 else 0.01 * rows, 256) == 64
+    assert best_batch(lambda rows: 0.01 if rows <= 32 else 0.01 * rows, 32, 256) == 64
 
 
 @pytest.mark.parametrize(("each", "given", "batch"), [(1e-5, None, 64), (0.1, None, 32), (0.1, 40, 40)])

@@ -35,6 +35,7 @@ def cards(monkeypatch, tmp_path):
         answers = {"device_count": len(errors), "get_device_name": "GTX 1080", "get_device_capability": (6, 1)}
         for name, answer in (answers | {"get_arch_list": ["sm_75", "sm_80"], "set_device": None}).items():
             monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=answer))
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: mock.Mock(uuid=f"id-{index}"))
 
     return install
 
@@ -63,6 +64,16 @@ def test_auto_passes_over_a_card_that_is_too_old(cards):
     assert choose_device("auto") == torch.device("cuda:1")
     with pytest.raises(SetupError, match="sees 2 CUDA devices"):
         choose_device("cuda:2")
+
+
+@pytest.mark.parametrize(
+    ("errors", "free", "wanted"), [((None, None), 20000, 1), ((None, NO_KERNEL), 20000, 0), ((None, None), "[N/A]", 0)]
+)
+def test_auto_takes_the_card_with_the_most_free_memory(cards, tmp_path, errors, free, wanted):
+    cards(*errors)
+    table = f"GPU-id-1, {free}, 24000\nGPU-hidden, 80000, 80000\nGPU-id-0, 900, 24000"
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{table}'\n")
+    assert choose_device("auto") == torch.device("cuda", wanted)
 
 
 @pytest.mark.parametrize("visible", ["", "-1"])

@@ -23,7 +23,7 @@ def test_graphs_are_captured_with_no_compiler(model, voices, cases, brief, monke
     card = Placement(torch.device("cuda:0"), torch.float32, TorchFormat(torch.float32, torch.float32))
     monkeypatch.setattr(load.graphs, "cuda_capture", lambda: capture_on_tape)
     monkeypatch.delattr(load.compilation, "compile_regions")
-    monkeypatch.delattr(load.gpu_kernels, "choose")
+    monkeypatch.delattr(load.gpu_kernels, "_use_attention" if brief else "choose")
     assert load._accelerate(start, family, Trial(family, 3, 2), card, lambda *_: None) == ("cuda_graph", [])
     assert family.frame_program.graphs
 
@@ -37,3 +37,32 @@ def test_16_bit_weights_under_float32_products_lose_nothing(model, voices, cases
 
     saved = parity.rewritten(tmp_path, parity.in_bfloat16, model)
     assert parity.snr(samples(torch.float32), samples(torch.bfloat16)) >= 60
+
+
+def test_the_compiler_sees_no_bfloat16_under_float32_products():
+    def backend(graph, inputs):
+        values = [node.meta.get("example_value") for node in graph.graph.nodes]
+        dtypes.update(value.dtype for value in values if isinstance(value, torch.Tensor))
+        return graph
+
+    format, dtypes = TorchFormat(torch.bfloat16, torch.float32), set()
+    weight, bias, x = torch.randn(8, 16).bfloat16(), torch.randn(8), torch.randn(3, 2, 16)
+    linear = format.linear(format.pack(weight), bias, 16)
+    with torch.compiler.set_stance("default"):
+        got = torch.compile(linear, backend=backend, fullgraph=True)(x)
+    torch.testing.assert_close(got, x @ weight.float().T + bias)
+    assert dtypes == {torch.float32, torch.uint8}
+
+
+@pytest.mark.parametrize(("stored", "wanted"), [(torch.bfloat16, ["product"]), (torch.float32, [])])
+def test_a_brief_job_tries_only_the_product_kernel(stored, wanted, monkeypatch):
+    with torch_products(torch.float32, stored):
+        family = Rig(parity.CHECKPOINT, parity.VOICES, no_compile=True).family
+    card = Placement(torch.device("cuda:0"), torch.float32, TorchFormat(stored, torch.float32))
+    for name in ("attention", "codec", "product"):
+        monkeypatch.setattr(load.gpu_kernels, f"_use_{name}", lambda *_: None)
+    monkeypatch.setattr(load.graphs, "cuda_capture", lambda: None)
+    monkeypatch.setattr(load.graphs, "capture_all", lambda *_: True)
+    monkeypatch.delattr(load.compilation, "compile_regions")
+    start = Start(Settings(), "direct", "cuda", 1, brief=True)
+    assert load._accelerate(start, family, Trial(family, 1, 2), card, lambda *_: None) == ("cuda_graph", wanted)

@@ -11,7 +11,7 @@ import torch
 from tests.pool.puppets import Puppets
 from tests.support import Daemon, heard
 from workerpool.cli import say
-from workerpool.messages import CannotStart
+from workerpool.messages import CannotStart, Card
 from workerpool.model import kernels
 from workerpool.pool import Pool, gpus
 from workerpool.settings import Settings
@@ -30,7 +30,11 @@ def four_cards(tmp_path, monkeypatch):
 
 @pytest.fixture
 def one_is_too_old(four_cards, monkeypatch):
-    answer = '{"cuda:0": null, "cuda:1": "it is too old", "cuda:2": null, "cuda:3": null}'
+    probe_finds(monkeypatch, Card("cuda:0"), Card("cuda:1", problem="it is too old"), Card("cuda:2"), Card("cuda:3"))
+
+
+def probe_finds(monkeypatch, *cards):
+    answer = msgspec.json.encode(cards).decode()
     monkeypatch.setattr(gpus, "PROBE_COMMAND", ("printf", f"A library's greeting\n{answer}\n"))
 
 
@@ -54,6 +58,21 @@ def devices(pool):
 def test_auto_takes_every_card_that_works(one_is_too_old, caplog, flags, wanted):
     assert devices(Pool(Settings.checked(**flags))) == wanted
     assert ("cannot use cuda:1: it is too old" in caplog.text) == (len(wanted) > 1)
+
+
+@pytest.mark.parametrize(
+    ("free", "total", "workers", "wanted"),
+    [
+        pytest.param(5000, 24000, 2, ["cuda:1", "cuda:1"], id="nearly full"),
+        pytest.param(5000, 24000, None, ["cuda:1", "cuda:0"], id="tried if workers are not counted"),
+        pytest.param(7900, 8000, 2, ["cuda:1", "cuda:0"], id="small but empty"),
+        pytest.param(20000, 80000, 3, ["cuda:1", "cuda:0", "cuda:1"], id="busy but large"),
+    ],
+)
+def test_counted_workers_avoid_a_full_card(four_cards, monkeypatch, caplog, free, total, workers, wanted):
+    probe_finds(monkeypatch, Card("cuda:1", 23000, 24000), Card("cuda:0", free, total))
+    assert devices(Pool(Settings(workers=workers))) == wanted
+    assert ("passes over cuda:0: only 4.9 GiB" in caplog.text) == ("cuda:0" not in wanted)
 
 
 def test_say_takes_one_card(one_is_too_old):

@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -97,6 +98,8 @@ class TorchLinear(Linear):
     def forward(self, x: Tensor) -> Tensor:
         if self.kernel is not None:
             return self.kernel(x.to(self.computed), self.weight_bytes, self.stored, self.scale, self.bias)
+        if self.stored == torch.bfloat16 != self.computed:
+            return cast(Tensor, _multiply_bfloat16(x.to(self.computed), self.weight_bytes, self.scale, self.bias))
         return multiply(x.to(self.computed), self.weight, self.scale, self.bias)
 
 
@@ -108,6 +111,17 @@ def multiply(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
         pieces = weight.split(WIDENED_AT_ONCE // weight.shape[1] // 64 * 64)  # Tensor cores want round sizes.
         y = torch.cat([functional.linear(x, piece.to(x.dtype)) for piece in pieces], -1)
     return torch.addcmul(bias, y.float(), scale)
+
+
+@torch.library.custom_op("workerpool::bfloat16_product", mutates_args=())
+def _multiply_bfloat16(x: Tensor, weight_bytes: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    """Hides the weight's type, since Inductor refuses a graph with a bfloat16 input on a card before Ampere."""
+    return multiply(x, weight_bytes.view(torch.bfloat16), scale, bias).contiguous()
+
+
+@_multiply_bfloat16.register_fake
+def _(x: Tensor, weight_bytes: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    return bias.new_empty(*x.shape[:-1], len(bias))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import sys
 import msgspec
 
 from workerpool.errors import one_line
+from workerpool.messages import Card
 from workerpool.pool.process import worker_environment
 from workerpool.settings import Settings
 
@@ -26,7 +27,7 @@ def installed_gpus() -> list[str]:
 
 
 def gpus_for_auto(settings: Settings) -> list[str]:
-    """Empty if there is nothing to spread over. Each worker then chooses, and says why if it takes the CPU."""
+    """Most free memory first. If empty, each worker chooses, and says why if it takes the CPU."""
     is_lone_worker = settings.workers == 1 and not settings.prefill_workers
     if settings.device != "auto" or settings.ray or settings.model == "piper" or is_lone_worker:
         return []
@@ -42,12 +43,22 @@ def gpus_for_auto(settings: Settings) -> list[str]:
             env=worker_environment(),
         )
         last_line = probe.stdout.strip().rpartition(b"\n")[2]  # A library may have printed too.
-        problems = msgspec.json.decode(last_line, type=dict[str, str | None])
+        cards = msgspec.json.decode(last_line, type=list[Card])
     except (OSError, subprocess.SubprocessError, msgspec.DecodeError) as error:
         log.warning("--device auto takes one GPU, since they could not be listed (%s); name them", one_line(error))
         return []
-    usable = [device for device, problem in problems.items() if not problem]
-    for device, problem in problems.items():
-        if problem and usable:
-            log.warning("--device auto cannot use %s: %s", device, problem)
-    return usable
+    usable = [card for card in cards if not card.problem]
+    for card in cards:
+        if card.problem and usable:
+            log.warning("--device auto cannot use %s: %s", card.device, card.problem)
+    # With no count, a card is left out once the model turns out not to fit. A counted worker must start.
+    return [card.device for card in (_with_room(usable) if settings.workers else usable)]
+
+
+def _with_room(cards: list[Card]) -> list[Card]:
+    """A card is nearly full if over half of it is taken, and half of another would give a worker more."""
+    most_free = max((card.free for card in cards), default=0)
+    full = [card for card in cards if card.free < min(card.total, most_free) / 2]
+    for card in full:
+        log.warning("--device auto passes over %s: only %.1f GiB of it is free", card.device, card.free / 1024)
+    return [card for card in cards if card not in full]

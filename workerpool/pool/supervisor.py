@@ -27,8 +27,9 @@ def plan_workers(settings: Settings, gpus: Sequence[str] = (), *, brief: bool = 
     roles: list[Role] = [decoding for _ in range(settings.workers or len(places))]
     roles += ["prefill" for _ in range(settings.prefill_workers)]
     devices = [places[index % len(places)] for index in range(len(roles))]
+    verbose = log.isEnabledFor(logging.INFO)
     return [
-        Worker(index, Start(settings, role, device, devices.count(device), brief), optional)
+        Worker(index, Start(settings, role, device, devices.count(device), brief, verbose), optional)
         for index, (role, device) in enumerate(zip(roles, devices, strict=True))
     ]
 

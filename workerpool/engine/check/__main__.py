@@ -17,6 +17,7 @@ def main() -> None:
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A library that prints must not corrupt the pipe.
     logging.basicConfig(format="workerpool: %(message)s")
+    logging.getLogger("workerpool").setLevel(logging.INFO)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     start = msgspec.json.decode(sys.stdin.buffer.read(), type=Start)
     tune_environment(start.sharers)

@@ -1,16 +1,19 @@
 """The device that a worker runs on. Run as a program, it tells the front which cards can be used."""
 
-import json
 import logging
 import os
+import re
 import shutil
+import subprocess
 import time
 from pathlib import Path
 
+import msgspec
 import torch
 
 from workerpool.engine.runtime.host import usable_memory
 from workerpool.errors import SetupError, one_line
+from workerpool.messages import Card
 
 log = logging.getLogger("workerpool")
 
@@ -57,19 +60,33 @@ def total_and_free_memory(device: torch.device) -> tuple[int, int]:
 
 
 def _best_device() -> torch.device:
-    for device in [torch.device("mps")] if torch.backends.mps.is_available() else _cards():
-        if not (problem := problem_with(device)):
+    for name in ["mps"] if torch.backends.mps.is_available() else [card.device for card in _cards()]:
+        if not (problem := problem_with(device := torch.device(name))):
             return device
         log.warning("--device auto cannot use %s: %s", device, problem)
     return torch.device("cpu")
 
 
-def _cards() -> list[torch.device]:
-    """Those that torch counts. If it counts none on a machine that has NVIDIA's driver, the first, to learn why."""
+def _cards() -> list[Card]:
+    """Most free memory first. If torch counts none on a machine that has NVIDIA's driver, the first, to learn why."""
     has_driver = bool(shutil.which("nvidia-smi") or any(Path("/dev").glob("nvidia[0-9]*")))
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     count = torch.cuda.device_count() or int(has_driver and not is_hidden)
-    return [torch.device("cuda", index) for index in range(count)]
+    memory = _free_and_total_mib(count) if count > 1 else {}
+    cards = [Card(f"cuda:{index}", *memory.get(index, (0, 0))) for index in range(count)]
+    return sorted(cards, key=lambda card: -card.free)
+
+
+def _free_and_total_mib(count: int) -> dict[int, tuple[int, int]]:
+    """From nvidia-smi, since torch would take memory on each card that it asked. The two number cards differently."""
+    command = ("nvidia-smi", "--query-gpu=uuid,memory.free,memory.total", "--format=csv,noheader,nounits")
+    try:
+        table = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout
+        indices = {str(torch.cuda.get_device_properties(index).uuid): index for index in range(count)}
+    except (OSError, subprocess.SubprocessError, RuntimeError):
+        return {}
+    rows = re.findall(r"GPU-(\S+), (\d+), (\d+)", table)
+    return {indices[uuid]: (int(free), int(total)) for uuid, free, total in rows if uuid in indices}
 
 
 def _cuda_problem(device: torch.device) -> str | None:
@@ -98,4 +115,5 @@ def _cuda_problem(device: torch.device) -> str | None:
 
 
 if __name__ == "__main__":
-    print(json.dumps({str(card): problem_with(card) for card in _cards()}))
+    probed = [msgspec.structs.replace(card, problem=problem_with(torch.device(card.device))) for card in _cards()]
+    print(msgspec.json.encode(probed).decode())

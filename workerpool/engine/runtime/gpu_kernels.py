@@ -36,10 +36,11 @@ class Slower(Exception):
     """A kernel is right, but gains nothing here."""
 
 
-def choose(family: Family[Any], trial: Trial, tolerance: float) -> list[str]:
+def choose(family: Family[Any], trial: Trial, tolerance: float, *, brief: bool = False) -> list[str]:
     """The names of the kernels that are now in use. Call it before compiling or capturing."""
     os.environ.setdefault("TRITON_CACHE_DIR", str(inductor.folder() / "triton"))
-    candidates = {"attention": _use_attention, "codec": _use_codec}
+    # Only the product repays a brief job for compiling it: without it, every product first widens its weights.
+    candidates = {} if brief else {"attention": _use_attention, "codec": _use_codec}
     if _narrow_linears(family):
         candidates["product"] = _use_product
     chosen = []

@@ -101,6 +101,9 @@ def _accelerate(
             kernels = gpu_kernels.choose(family, trial, tolerance) if is_cuda else []
             with FileLock(inductor.folder() / "lock"):  # The first compiles; the others find it on disk.
                 compiled = compilation.compile_regions(family.regions, tolerance, trial.warm_up)
+    elif is_cuda and not start.settings.no_compile:
+        with _writing_cache():
+            kernels = gpu_kernels.choose(family, trial, tolerance, brief=True)
     if is_cuda:
         report("capturing graphs")
         if graphs.capture_all(family, trial, tolerance, graphs.cuda_capture()):

@@ -31,7 +31,8 @@ class Trial:
     def scheduler(self, *, choose_batch: bool) -> Scheduler:
         """With measured costs. Its batch is the whole of ours, unless it is to choose one."""
         frame = functools.cache(lambda rows: _best_time(lambda: self.decode(rows, self.steps)))
-        batch = best_batch(frame, self.batch) if choose_batch else self.batch
+        least = 1 if self._family.cache.kv.is_cuda else USUAL_BATCH
+        batch = best_batch(frame, least, self.batch) if choose_batch else self.batch
         prefill = _fit(lambda tokens: _best_time(lambda: self.prefill(tokens)), TOKENS)
         return Scheduler(batch, self.steps, prefill, _fit(frame, batch))
 
@@ -62,9 +63,9 @@ class Trial:
         return wait_for(self._family.cache.kv.device) - began
 
 
-def best_batch(frame_seconds: Callable[[int], float], most: int) -> int:
+def best_batch(frame_seconds: Callable[[int], float], least: int, most: int) -> int:
     """Doubled while that holds more listeners or makes rows cheaper. No size is run unless it promises to."""
-    batch = min(USUAL_BATCH, most)
+    batch = min(least, most)
     while (larger := min(2 * batch, most)) > batch:
         cost = _fit(frame_seconds, batch)
         now, then = cost.seconds(batch), cost.seconds(larger)

@@ -41,6 +41,7 @@ def run(load: Callable[[Start, Report], Engine]) -> None:
 
     start = commands.get()
     assert isinstance(start, Start)
+    log.setLevel(logging.INFO if start.verbose else logging.WARNING)
     tune_environment(start.sharers)
     try:
         engine = _load_with_heartbeat(lambda report: load(start, report), send)
