@@ -1,13 +1,14 @@
 """All the GPU tests, `workerpool check` and the benchmark beside upstream, in ten minutes and with no network.
 
     python -m tools.gpu_run gather    # Beforehand, with a network: packs what the host may lack into .offline/.
-    python -m tools.gpu_run           # On the host, which needs only Python, NumPy and torch.
+    python -m tools.gpu_run           # On the host, which needs only Python, torch, NumPy and Pillow.
 
 It installs nothing. It exits 1 unless every stage passes in its time.
 """
 
 import argparse
 import contextlib
+import lzma
 import os
 import shutil
 import signal
@@ -23,9 +24,10 @@ ROOT = Path(__file__).parents[1]
 ARCHIVE = ROOT / ".offline" / "packages.tar.xz"
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 35))]
 # Upstream's own list has torch and a web demo. These are the others that its generate() imports.
-UPSTREAM_NEEDS = ["transformers==4.51.3", "requests", "pillow", "importlib_metadata", "psutil"]
+UPSTREAM_NEEDS = ["transformers==4.51.3", "requests", "importlib_metadata", "psutil"]
 UPSTREAM_ALONE = ["accelerate==1.6.0"]  # It would bring torch.
-UNWANTED = ["numpy", "numpy.libs", "numpy-*", "hf_xet", "hf_xet-*", "bin"]  # NumPy comes with torch.
+UNWANTED = ["numpy", "numpy.libs", "numpy-*", "hf_xet", "hf_xet-*", "bin"]
+FILTERS = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 7}]  # Far smaller than the wheels.
 
 
 def gather(python: str) -> None:
@@ -55,8 +57,10 @@ def gather(python: str) -> None:
         hf_hub_download("openai-community/gpt2", "tokenizer.json", cache_dir=Path(scratch, "hub"))
         Path(scratch, "python").write_text(python)
         ARCHIVE.parent.mkdir(exist_ok=True)
-        with tarfile.open(ARCHIVE, "w:xz", preset=9) as archive:  # Half the size of the wheels.
+        partial = ARCHIVE.with_suffix(".partial")
+        with lzma.open(partial, "w", filters=FILTERS) as file, tarfile.open(fileobj=file, mode="w|") as archive:
             archive.add(scratch, ".")
+        partial.replace(ARCHIVE)
     print(f"Wrote {ARCHIVE}, {ARCHIVE.stat().st_size / 2**20:.1f} MiB, for Python {python}")
 
 

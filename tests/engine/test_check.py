@@ -82,6 +82,14 @@ def test_the_least_memory_is_enough_and_is_all_given_back(family):
     assert rig.family.cache.available == 63
 
 
+def test_it_touches_no_more_of_the_kv_than_it_needs():
+    """On a CPU the KV takes memory as it is touched, in huge pages."""
+    rig = load()
+    kv = rig.family.cache.kv.zero_()
+    assert findings_of(rig).ok
+    assert kv.shape[2] > 400 and not kv[:, :, 200:].any()
+
+
 def forgets_its_state(forward, x, state):
     return forward(x, torch.zeros_like(state))
 
@@ -181,9 +189,9 @@ def test_a_part_that_start_up_dropped_fails_the_check(monkeypatch):
 
 
 def test_a_build_that_start_up_dropped_fails_the_check(monkeypatch):
-    right = kernels.matrix.multiply
+    right, target = kernels.matrix.multiply, kernels.best().target
     monkeypatch.setattr(kernels.matrix, "multiply", lambda *arguments: -right(*arguments))
-    monkeypatch.setattr(kernels, "targets_here", lambda best=kernels.best().target: [best])
+    monkeypatch.setattr(kernels, "targets_here", lambda: [target])
     monkeypatch.setattr(kernels, "best", kernels.best.__wrapped__)
     monkeypatch.setattr("workerpool.engine.runtime.compilation.compile_regions", lambda *_: False)  # It takes minutes.
     findings = examined()

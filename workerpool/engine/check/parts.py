@@ -135,7 +135,8 @@ class Comparison:
 
     def _scatter(self, spans: list[Span], kv: Tensor) -> list[Span]:
         """Copies `kv` to random blocks of the engine's own, and gives the spans as they lie there."""
-        blocks = torch.randperm(self._family.cache.blocks, generator=self._random)[: kv.shape[2]].tolist()
+        among = min(self._family.cache.blocks, kv.shape[2] + 8)  # On a CPU, a block takes memory once it is touched.
+        blocks = torch.randperm(among, generator=self._random)[: kv.shape[2]].tolist()
         for index, block in enumerate(blocks):
             self._kv[: len(kv), :, block] = kv[:, :, index]
         return [span._replace(table=[blocks[index] for index in span.table]) for span in spans]
@@ -152,7 +153,7 @@ class Comparison:
         """The first steps make a live state, and the rest are compared. Also gives the result of all."""
         opening, state = plain(x[:, :first], torch.zeros(len(x), plain.state_size))
         wanted = plain(x[:, first:], state)
-        pairs = []
+        pairs: list[tuple[Tensor, Tensor]] = []
         for rows in BATCH_AND_ALONE:
             got = fast(*self._rows((x[:, first:], state), rows))
             pairs += zip(got, (each[rows] for each in wanted), strict=True)
