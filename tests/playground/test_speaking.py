@@ -187,11 +187,11 @@ def test_markup_stays_text(browser, daemon, tones):
     file.write_bytes((tones / "b.wav").read_bytes())
     try:
         with visiting(browser, daemon.url, viewport={"width": 320, "height": 640}) as page:
-            page.fill("#text", MARKUP)
+            page.fill("#text", f"Look. {MARKUP}")
             page.select_option("#voice-0", label=MARKUP)
             assert page.inner_text("#snippet").count(MARKUP) == 2
             [(voice, said)] = heard(speak(page))
-            assert (voice, "onerror=alert(1)" in said) == ("b", True)
+            assert (voice, said) == ("b", "Look.")  # An HTML tag is not spoken.
             file.unlink()
             page.click("#speak")
             expect(page.locator("#error")).to_contain_text(f"Unknown voice '{MARKUP}'")

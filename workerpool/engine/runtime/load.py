@@ -104,10 +104,10 @@ def _accelerate(
     elif is_cuda and not start.settings.no_compile:
         with _writing_cache():
             kernels = gpu_kernels.choose(family, trial, tolerance, brief=True)
-    if is_cuda:
-        report("capturing graphs")
-        if graphs.capture_all(family, trial, tolerance, graphs.cuda_capture()):
-            return "cuda_graph", kernels
+    if is_cuda and graphs.capture_all(
+        family, trial, tolerance, graphs.cuda_capture(), lambda done: report("capturing graphs", done)
+    ):
+        return "cuda_graph", kernels
     return "compiled" if compiled else "eager", kernels
 
 
