@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -150,10 +151,10 @@ def test_the_subfolders_belong_to_whoever_the_voice_folder_does(tmp_path):
 
 
 def test_a_removal_that_cannot_see_the_old_versions_fails(tmp_path, monkeypatch):
-    library, listdir = VoiceLibrary(tmp_path), os.listdir
+    library, iterdir = VoiceLibrary(tmp_path), Path.iterdir
     for hz in 200, 400:
         library.add("ann", sample(hz), "Mine")
-    monkeypatch.setattr(os, "listdir", lambda at: (failing(errno.EACCES) if "replaced" in str(at) else listdir)(at))
+    monkeypatch.setattr(Path, "iterdir", lambda at: (failing(errno.EACCES) if "replaced" in str(at) else iterdir)(at))
     with pytest.raises(SetupError, match="Permission denied"):
         library.remove("ann")
 
