@@ -40,6 +40,8 @@ EXCUSED = {
     ("cluster.md", "ray start"): "starts Ray on several machines",
     ("cluster.md", "sudo useradd"): "needs root",
     ("deployment.md", "systemctl"): "needs root and systemd",
+    ("gpu.md", "--model random"): "loads a model at full size; tests/cli/test_check.py runs the command",
+    ("gpu.md", "tools.gpu_run"): "downloads packages, and needs a GPU",
     ("load-testing.md", "--listeners"): "is a benchmark at full size",
     ("monitoring.md", "OTEL_EXPORTER"): "installs packages, and serves until it is stopped",
     ("performance.md", "--peer_frames"): "is a benchmark",

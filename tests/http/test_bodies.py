@@ -162,8 +162,9 @@ def test_refused_and_abandoned_bodies_are_freed_without_the_garbage_collector(st
             talker.sock.sendall(b"\x81\xff" + (4 * MIB).to_bytes(8) + bytes(4))
             talker.sock.sendall(junk)
             until(lambda: budget.total >= len(junk))
+        until(lambda: budget.total == 0, seconds=20)
         until(lambda: tracemalloc.get_traced_memory()[0] < 2.5 * MIB, seconds=20)
-        assert (large_blocks(), budget.total) == ([], 0)
+        assert large_blocks() == []
     finally:
         tracemalloc.stop()
         gc.enable()
