@@ -99,7 +99,8 @@ def test_a_terminal_shows_progress(daemon):
         with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:  # noqa: PTH123
             while chunk := terminal.read(4096):
                 shown += chunk
-    assert all(part in shown for part in (b"s spoken", b"%", b"0:00:0", b"Wrote 20.1 s"))
+    assert all(part in shown for part in (b"s spoken", b"%", b"Wrote 20.1 s"))
+    assert b"0:00:0" in shown or b"-:--:--" in shown  # A quick run ends before the time left is estimated.
 
 
 def test_the_callers_limit_is_reported(say):
