@@ -11,9 +11,9 @@ from workerpool.model.language import Embedding, Stack
 TOKENS, FRAMES, STEPS, CFG_SCALE = 16, 8, 10, 1.3
 
 
-def text(embed: Embedding) -> Tensor:
-    """[TOKENS, hidden]. Real embeddings raise a trained model's outliers, and a low id is a common token."""
-    return embed.forward([(262 + 37 * at) % len(embed.table) for at in range(TOKENS)])
+def text(embed: Embedding, tokens: int = TOKENS) -> Tensor:
+    """[tokens, hidden]. Real embeddings raise a trained model's outliers, and a low id is a common token."""
+    return embed.forward([(262 + 37 * at) % len(embed.table) for at in range(tokens)])
 
 
 def latents(size: int, scale: Tensor, bias: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class Comparison:
         model, plain = self._family.model, self._reference
         yield from self._products()
         yield from self._attention()
-        text = plain.embed([(262 + 37 * at) % len(plain.embed.table) for at in range(TOKENS)])
+        text = probes.text(plain.embed, TOKENS)
         if isinstance(model, LongForm) and isinstance(plain, LongForm):
             part, hidden = self._stack("language model", model.language, plain.language, text)
         else:

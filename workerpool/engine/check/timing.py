@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from workerpool.engine.families.family import Family
-from workerpool.engine.runtime.device import wait_for
-from workerpool.engine.runtime.made_up import live
-from workerpool.engine.sequence import Sequence
+from workerpool.engine.runtime.device import mean_seconds
+from workerpool.engine.runtime.made_up import live, make_audio
 from workerpool.findings import Frame
 from workerpool.model.formats import KernelFormat, Linear, TorchFormat
 from workerpool.model.kernels.matrix import Panels
@@ -54,19 +53,9 @@ def period(family: Family[Any]) -> int:
 def frame_seconds(family: Family[Any], lengths: list[int], steps: int, frames: int, at_once: int = 1) -> float:
     """The mean over so many frames, of which `at_once` are gathered before they become audio."""
     with live(family, lengths, steps) as sequences:
-        began = wait_for(family.cache.kv.device)
-        for _ in range(frames // at_once):
-            _make_audio(family, sequences, at_once)
-        return (wait_for(family.cache.kv.device) - began) / frames
-
-
-def _make_audio(family: Family[Any], sequences: list[Sequence], frames: int) -> None:
-    for _ in range(frames):
-        family.frame(sequences)
-    if speaking := [sequence for sequence in sequences if len(sequence.pending) == frames]:
-        family.audio(speaking)
-    for sequence in sequences:
-        sequence.pending.clear()
+        calls = frames // at_once
+        each = mean_seconds(lambda: make_audio(family, sequences, at_once), family.cache.kv.device, calls)
+        return calls * each / frames
 
 
 def _work(family: Family[Any], steps: int) -> tuple[float, float]:
@@ -110,8 +99,5 @@ def _quickest(call: Callable[[], object], device: torch.device) -> float:
     """A GPU is given several at once, since starting one takes about as long as running it."""
     repeats, times = 1 if device.type == "cpu" else 16, list[float]()
     while len(times) < 8 and sum(times) < 2:  # A type that the device only emulates takes seconds.
-        began = wait_for(device)
-        for _ in range(repeats):
-            call()
-        times.append((wait_for(device) - began) / repeats)
+        times.append(mean_seconds(call, device, repeats))
     return min(times)

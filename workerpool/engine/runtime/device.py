@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -117,3 +118,11 @@ def _cuda_problem(device: torch.device) -> str | None:
 if __name__ == "__main__":
     probed = [msgspec.structs.replace(card, problem=problem_with(torch.device(card.device))) for card in _cards()]
     print(msgspec.json.encode(probed).decode())
+
+
+def mean_seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    """Until the device has done it. The repeats are given to it without waiting in between."""
+    began = wait_for(device)
+    for _ in range(repeats):
+        work()
+    return (wait_for(device) - began) / repeats

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workerpool.engine.families.family import Family
 from workerpool.engine.runtime.compilation import check_close
-from workerpool.engine.runtime.device import wait_for
+from workerpool.engine.runtime.device import mean_seconds
 from workerpool.engine.runtime.made_up import live
 from workerpool.engine.runtime.trial import Trial
 from workerpool.engine.sequence import NEGATIVE, POSITIVE
@@ -149,17 +149,11 @@ def seconds(function: Callable[..., object], calls: list[Arguments]) -> float:
         for arguments in calls:
             function(*arguments)
 
-    def timed(work: Callable[[], None], repeats: int) -> float:
-        began = wait_for(device)
-        for _ in range(repeats):
-            work()
-        return (wait_for(device) - began) / repeats
-
     device = calls[0][0].device
     if device.type != "cuda":
-        return timed(run, 1)
+        return mean_seconds(run, device)
     run()  # Whatever compiles or loads on first use must do so outside the capture.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         run()
-    return min(timed(graph.replay, REPLAYS) for _ in range(TIMINGS))
+    return min(mean_seconds(graph.replay, device, REPLAYS) for _ in range(TIMINGS))

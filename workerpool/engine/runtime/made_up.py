@@ -61,3 +61,13 @@ def _lengthen(sequence: Sequence, length: int, family: Family[Any]) -> bool:
     sequence.prefix_lengths = tuple(length // 3**branch for branch in range(len(sequence.lengths)))
     sequence.lengths = list(map(max, sequence.prefix_lengths, sequence.prompt_lengths))
     return family.cache.grow(sequence.blocks, tuple(each + SPARE_POSITIONS for each in sequence.lengths))
+
+
+def make_audio(family: Family[Any], sequences: list[Sequence], frames: int) -> None:
+    """So many frames, decoded at once and thrown away."""
+    for _ in range(frames):
+        family.frame(sequences)
+    if speaking := [sequence for sequence in sequences if len(sequence.pending) == frames]:
+        family.audio(speaking)
+    for sequence in sequences:
+        sequence.pending.clear()

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from workerpool.engine.families.family import Family
-from workerpool.engine.runtime.device import wait_for
-from workerpool.engine.runtime.made_up import made_up
+from workerpool.engine.runtime.device import mean_seconds
+from workerpool.engine.runtime.made_up import made_up, make_audio
 from workerpool.engine.scheduling.costs import Cost
 from workerpool.engine.scheduling.scheduler import LEAST_PENDING, Scheduler
 from workerpool.messages import USUAL_BATCH
@@ -43,24 +43,13 @@ class Trial:
     def decode(self, rows: int, steps: int) -> float:
         """The seconds of a frame, with as many frames decoded at once as any listener allows."""
         family, at_once = self._family, min(LEAST_PENDING, self._family.most_pending(rows))
-
-        def frame() -> None:
-            for _ in range(at_once):
-                family.frame(sequences)
-            if pending := [sequence for sequence in sequences if len(sequence.pending) == at_once]:
-                family.audio(pending)
-            for sequence in sequences:
-                sequence.pending.clear()
-
         with made_up(family, rows, 1, steps) as sequences:
             if sequences[0].prefill_left:
                 family.prefill(sequences, 2 * rows)
-            return self._timed(frame) / at_once
+            return self._timed(lambda: make_audio(family, sequences, at_once)) / at_once
 
     def _timed(self, work: Callable[[], object]) -> float:
-        began = wait_for(self._family.cache.kv.device)
-        work()
-        return wait_for(self._family.cache.kv.device) - began
+        return mean_seconds(work, self._family.cache.kv.device)
 
 
 def best_batch(frame_seconds: Callable[[int], float], least: int, most: int) -> int:
