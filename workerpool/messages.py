@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from workerpool.settings import Settings
+from workerpool.settings import Settings, Solver
 
 Role = Literal["direct", "prefill", "decode"]
 Mode = Literal["eager", "compiled", "cuda_graph"]
@@ -74,6 +74,7 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     frames_per_byte: float = 1.0  # More than any sane reading needs.
     takes_pieces: bool = False  # Whether a job's text may arrive by `Append`.
     endless: bool = False  # It has random weights, so it always runs to its limit, and that is no fault.
+    adapters: tuple[str, ...] = ()  # The names that a job's `lora` may have.
     prompt_shape: PromptShape | None = None
     own_voice: Voice | None = None  # The default voice, for a model that comes with one.
 
@@ -122,6 +123,8 @@ class Job(Message, frozen=True, kw_only=True):
     steps: int
     max_frames: int  # It ends here, or where the context does.
     required_frames: int  # It is refused, as the caller's fault, unless this many frames fit after its prompt.
+    solver: Solver = "ode"
+    lora: str | None = None
     check_ending: bool = False  # Whether `is_too_short` applies to it.
     listener: bool = False  # Somebody plays the audio as it comes.
     speed: float = 1.0  # Of that playback.

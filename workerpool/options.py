@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from workerpool.audio.names import canonical, split_names
 from workerpool.errors import InvalidRequest, TooLarge
-from workerpool.settings import CfgScale, Steps, doc
+from workerpool.settings import CfgScale, Solver, Steps, doc
 from workerpool.units import MAX_SECONDS
 
 MAX_TEXT_BYTES = 2**20
@@ -28,6 +28,12 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(ge=-1, le=SEEDS - 1), doc("Fixes the request's noise; -1 draws one.")] = 42
     cfg_scale: Annotated[CfgScale | None, doc("Guidance scale. Default: the server's.")] = None
     ddpm_steps: Annotated[Steps | None, doc("Diffusion steps a frame. Default: the server's.")] = None
+    solver: Annotated[Solver, doc("`sde` is the stochastic solver of upstream's demos.")] = "ode"
+    lora: Annotated[str | None, doc("An adapter that the server loaded with `--lora`. Default: the base model.")] = None
+    priority: Annotated[
+        Literal["live", "batch"] | None,
+        doc("`live` is held in real time or refused; `batch` gives way. Default: by how the audio is read."),
+    ] = None
     format: Annotated[Literal["wav", "pcm", "mp3", "opus", "aac", "flac", "mulaw"], doc("Audio format.")] = "wav"
     sample_rate: Annotated[
         Annotated[int, Meta(ge=8000, le=48000)] | None, doc("In Hz. Default: 24000, or 8000 for mulaw.")

@@ -27,6 +27,7 @@ Workers = Annotated[int, Meta(ge=1, le=MAX_WORKERS)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 CfgScale = Annotated[float, Meta(ge=0, le=10)]
 Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
+Solver = Literal["ode", "sde"]
 
 
 def doc(text: str) -> Meta:

@@ -121,6 +121,8 @@ class Jobs:
             seed=job_seed(self._seed, job.passage - 1, job.retakes),
             cfg_scale=prepared.cfg_scale,
             steps=prepared.steps,
+            solver=prepared.options.solver,
+            lora=prepared.options.lora,
             max_frames=self._max_frames(turns),
             required_frames=min(self._max_frames(turns), prepared.model.guard_frames(turns)),
             check_ending=prepared.options.normalize,
