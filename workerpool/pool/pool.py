@@ -139,12 +139,14 @@ class Pool:
         arrived: float | None = None,
         traceparent: str | None = None,
         *,
+        owner: str = "",
         in_session: bool = False,
         patient: bool = False,
         final: bool = True,
     ) -> list[Request]:
         """Queue one request for each take, at once. `arrived` is the time.monotonic() at which the caller asked.
 
+        `owner` is the name of the caller's API key. The queue is fair between owners.
         `in_session` is for a WebSocket's next sentence: a drain takes it, and it may wait unread behind the others.
         A `patient` request waits for as long as the pool makes progress, as does any that has begun.
         A request that is not `final` gets the rest of its text by `Request.append`.
@@ -154,7 +156,8 @@ class Pool:
         request_id, arrived = request_id or new_request_id(), arrived or time.monotonic()
         takes = [Request(prepared, take, request_id, arrived, self, final=final) for take in range(prepared.options.n)]
         for request in takes:
-            request.traceparent, request.patient, request.in_session = traceparent, patient, in_session
+            request.owner, request.traceparent = owner, traceparent
+            request.patient, request.in_session = patient, in_session
         with self._lock:
             if self.status == "stopped" or (self.status == "draining" and not in_session):
                 raise Unavailable("The server is shutting down. Try again shortly.")
@@ -163,6 +166,11 @@ class Pool:
                 raise Unavailable(STILL_LOADING)
             self._dispatcher.submit(takes, time.monotonic())
         return takes
+
+    def requests(self) -> list[Request]:
+        """All that have not ended, oldest first. The takes of one call share a `request_id`."""
+        with self._lock:
+            return list(self._dispatcher.requests)
 
     async def wait_for_room(self) -> None:
         """Return when the queue would take a stream, or the pool has stopped. Another caller may be quicker."""

@@ -9,14 +9,14 @@ from typing import BinaryIO, Literal, Protocol
 
 from workerpool.audio import FileEncoder
 from workerpool.errors import Cancelled, TTSError
-from workerpool.messages import Finished, Voice
+from workerpool.messages import USUAL_FRAMES_PER_BYTE, Finished, Voice
 from workerpool.options import SEEDS
 from workerpool.pool.buffers import SECOND, TAKE_BYTES, Spool, StreamBuffer
 from workerpool.pool.condition import Condition
 from workerpool.pool.jobs import Caption, Ending, JobRecord, Jobs
 from workerpool.pool.prepared import Prepared
 from workerpool.text.script import Passage
-from workerpool.units import SAMPLE_RATE
+from workerpool.units import FRAME_SECONDS, SAMPLE_RATE
 
 
 class State(enum.Enum):
@@ -49,7 +49,7 @@ class Times:
     ended: float | None = None
 
 
-class Owner(Protocol):
+class Holder(Protocol):
     """The pool, as its requests use it. Each method takes the pool's lock."""
 
     def reader_changed(self, request: "Request") -> None: ...
@@ -64,12 +64,13 @@ class Request:
     """
 
     def __init__(
-        self, prepared: Prepared, take: int, request_id: str, arrived: float, owner: Owner, *, final: bool = True
+        self, prepared: Prepared, take: int, request_id: str, arrived: float, pool: Holder, *, final: bool = True
     ) -> None:
         self.prepared, self.request_id = prepared, request_id
         self.seed = (prepared.seed + take) % SEEDS
         self.is_stream = prepared.options.stream
         self.text_bytes = prepared.text_bytes
+        self.owner = ""  # The name of the API key that asked for it.
         self.traceparent: str | None = None
         self.state = State.QUEUED
         self.times = Times(arrived)
@@ -86,7 +87,7 @@ class Request:
         self.cancel_wanted = False
         self.waiting_since: float | None = arrived  # None unless it is queued.
         self.paused_since: float | None = None
-        self._owner = owner
+        self._pool = pool
         self._changed = Condition()
         self._appending = threading.Lock()
         self._audio = StreamBuffer() if self.is_stream else Spool()
@@ -113,6 +114,16 @@ class Request:
         return self.samples / SAMPLE_RATE
 
     @property
+    def progress(self) -> float:
+        """From 0 to 1. It is an estimate from the length of the text, so it stops short of 1 until it is done."""
+        if self.state is State.DONE:
+            return 1.0
+        appended = (self.text_bytes - self.prepared.text_bytes) * USUAL_FRAMES_PER_BYTE * FRAME_SECONDS
+        expected = self.prepared.speech_seconds + self.prepared.pause_seconds + appended
+        expected = min(expected, self.prepared.options.max_seconds or expected)
+        return min(0.99, self.duration / max(expected, FRAME_SECONDS))
+
+    @property
     def captions(self) -> list[Caption]:
         return self.jobs.captions
 
@@ -137,12 +148,12 @@ class Request:
                 raise ValueError("The request already has all its text.")
             self.text_bytes += sum(len(turn.text.encode()) + 1 for passage in passages for turn in passage.turns)
             # Cutting a long text takes a while, so it is done outside the pool's lock.
-            self._owner.extend(self, self.jobs.cut_more(passages, voices, continues=continues), final=final)
+            self._pool.extend(self, self.jobs.cut_more(passages, voices, continues=continues), final=final)
 
     def cancel(self) -> None:
         """Free the request's slots. It does nothing to a request that has ended."""
         self.cancel_wanted = True
-        self._owner.reader_changed(self)
+        self._pool.reader_changed(self)
 
     def close(self) -> None:
         """Cancel it, drop its audio, and free its share of the spool, which also covers the file that it saved."""
@@ -175,7 +186,7 @@ class Request:
             pcm = stream.take() if (stream := self._stream) else b""
             ended = self.ended.is_set()
         if pcm and self.paused_since is not None:
-            self._owner.reader_changed(self)
+            self._pool.reader_changed(self)
         if ended and not pcm:
             if self.error:
                 raise self.error
