@@ -22,6 +22,10 @@ MAX_SPEAKERS = 4
 MAX_SILENCE_HOURS = 12
 
 
+class NothingToSay(InvalidRequest):
+    """The text has no word in it."""
+
+
 class Passage(msgspec.Struct, frozen=True):
     """Turns with no pause between them, then silence. Either may be absent."""
 
@@ -57,7 +61,7 @@ def parse_script(text: str, voice: VoiceOption, *, normalize: bool = True, split
     read = functools.partial(_spoken, split_turns=split_turns) if normalize else _as_typed
     parts = [(block.who, part) for block in blocks for part in read(block.lines)]
     if not any(isinstance(part, str) and has_words(part) for _, part in parts):
-        raise InvalidRequest("There is nothing to say: give text with at least one letter or digit.", param="text")
+        raise NothingToSay("There is nothing to say: give text with at least one letter or digit.", param="text")
 
     shown = {block.who: block.shown for block in reversed(blocks)}
     speaking = {who for who, part in parts if isinstance(part, str)}

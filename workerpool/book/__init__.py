@@ -1,0 +1,1 @@
+"""Audiobooks: from a document to chapters of pieces, and from their takes to one file."""
