@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from tests.http.stage import Stage, ask, multipart, problem
 from tests.support import until
-from workerpool.http.front import LONG_TEXT
 from workerpool.pool import Request
+from workerpool.session.service import LONG_TEXT
 
 UPLOAD = multipart(name=b"new", audio_sample=b"Not audio.", consent=b"Mine.")
 

@@ -14,9 +14,10 @@ import msgspec
 from aiohttp import web
 
 from workerpool.errors import EngineError
-from workerpool.http.front import CALL, FRONT, LONG_TEXT, Front
+from workerpool.http.front import CALL, FRONT, Front
 from workerpool.pool import Request
 from workerpool.pool.jobs import Caption
+from workerpool.session.service import LONG_TEXT
 from workerpool.settings import doc
 
 CHUNK_BYTES = 3 * 2**14  # A multiple of three, so that base64 pieces join.

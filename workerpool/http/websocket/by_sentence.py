@@ -6,11 +6,11 @@ import functools
 from dataclasses import dataclass
 
 from workerpool.errors import TTSError
-from workerpool.http.downloads import run_with_voices
 from workerpool.http.front import Call, Front
 from workerpool.http.websocket.backlog import Reply
 from workerpool.http.websocket.outbox import Outbox
 from workerpool.pool import Prepared, Request
+from workerpool.session.downloads import run_with_voices
 from workerpool.text import SentenceStream, is_speakable, silence_of
 from workerpool.text.pauses import PAUSE_TAG
 from workerpool.text.script import Passage

@@ -4,13 +4,14 @@ import asyncio
 import functools
 
 from workerpool.errors import Cancelled, TTSError
-from workerpool.http.downloads import run_with_voices
-from workerpool.http.front import LONG_TEXT, Call, Front
+from workerpool.http.front import Call, Front
 from workerpool.http.websocket.backlog import Reply
 from workerpool.http.websocket.outbox import Outbox
 from workerpool.http.websocket.respelling import Respeller
 from workerpool.messages import Voice
 from workerpool.pool import Prepared, Request
+from workerpool.session.downloads import run_with_voices
+from workerpool.session.service import LONG_TEXT
 from workerpool.text import ScriptStream, Settled
 
 SLICES = 16  # How much of the waiting text is parsed at a time.

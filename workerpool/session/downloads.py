@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from workerpool.audio import Loading, without_waiting
-from workerpool.http.lane import Lane
+from workerpool.session.lane import Lane
 
 T = TypeVar("T")
 MAX_WAITS = 32  # A request may name more voices than the cache holds, and then it must wait in its thread.

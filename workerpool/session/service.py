@@ -1,0 +1,91 @@
+"""The pool as every protocol uses it, with the slow parts kept off the event loop."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from workerpool.errors import Unavailable
+from workerpool.options import Options
+from workerpool.pool import Pool, Prepared, Request
+from workerpool.pool.pool import new_request_id
+from workerpool.pool.streams import encoded_async
+from workerpool.session.downloads import run_with_voices
+from workerpool.session.lane import Lane
+from workerpool.text.lexicon import Lexicon
+
+T = TypeVar("T")
+LONG_TEXT = 16_384  # Characters or bytes: a few milliseconds of parsing.
+
+
+@dataclass
+class Call:
+    """One HTTP request, or one sentence or incremental reply on a socket."""
+
+    traceparent: str | None = None
+    id: str = field(default_factory=new_request_id)
+    arrived: float = field(default_factory=time.monotonic)
+    accepted: bool = False  # From then on the pool logs and counts it.
+    warnings: list[str] = field(default_factory=list)  # From reading its body.
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Those of every reply."""
+        return {"X-Request-Id": self.id, "X-Content-Type-Options": "nosniff"}
+
+    def another(self) -> "Call":
+        """A new call by the same caller."""
+        return replace(self, id=new_request_id(), arrived=time.monotonic(), accepted=False, warnings=[])
+
+
+class Service:
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.unfinished = 0  # Accepted work whose reply is not yet written: what a drain waits for.
+        self.sends = 0  # How often a slow client has taken more of its reply: progress, to a drain.
+        self.quick = Lane("requests", threads=8)
+        self.streams = Lane("streams", threads=os.cpu_count() or 1)
+        # Parsing holds the GIL, so a second thread would only take it from the event loop.
+        self._scripts = Lane("long texts", threads=1, backlog=max(16, pool.settings.max_queue))
+
+    def close(self) -> None:
+        for lane in self.quick, self.streams, self._scripts:
+            lane.close()
+
+    def check_open(self) -> None:
+        """For work that does not go through the pool, which makes this check itself."""
+        if self.draining.done():
+            raise Unavailable("The server is shutting down. Try again shortly.")
+
+    async def parse(self, size: int, function: Callable[..., T], *args: object) -> T:
+        """Run a parser, inline if its input is small."""
+        return await self._scripts.run(function, *args) if size > LONG_TEXT else function(*args)
+
+    async def prepare(self, values: Mapping[str, Any], lexicon: Lexicon | None = None) -> Prepared:
+        return await self._with_options(values, lambda options: self.pool.prepare(options, lexicon))
+
+    async def _with_options(self, values: Mapping[str, Any], function: Callable[[Options], T]) -> T:
+        lane = self._scripts if sum(map(_size, values.values())) > LONG_TEXT else self.quick
+        return await run_with_voices(lane, lambda: function(Options.checked(values, self.pool.library.names)))
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        self.unfinished += 1
+        try:
+            yield
+        finally:
+            self.unfinished -= 1
+
+    def encoded(self, take: Request) -> AsyncIterator[bytes]:
+        return encoded_async(take, self.streams.run)
+
+
+def _size(value: object) -> int:
+    """Roughly an option's characters."""
+    if isinstance(value, dict) and len(value) <= LONG_TEXT:
+        return sum(len(key) + (len(item) if isinstance(item, str) else 1) for key, item in value.items())
+    return len(value) if isinstance(value, str | list | dict) else 0
