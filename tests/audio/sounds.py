@@ -57,8 +57,7 @@ def recording(samples, rate, container, codec, **options):
 
 def decode(data, encoding):
     """Samples and their rate. The format is found from the content, unless it has no header."""
-    if encoding.format in ("pcm", "mulaw"):
-        subtype = "PCM_16" if encoding.format == "pcm" else "ULAW"
+    if subtype := {"pcm": "PCM_16", "mulaw": "ULAW", "alaw": "ALAW"}.get(encoding.format):
         return soundfile.read(io.BytesIO(data), samplerate=encoding.rate, channels=1, format="RAW", subtype=subtype)
     with av.open(io.BytesIO(data), "r") as container:
         frames = list(container.decode(audio=0))

@@ -26,6 +26,7 @@ _CODECS = {
     "aac": ("adts", "aac", 64_000),
     "flac": ("flac", "flac", 0),
     "mulaw": ("mulaw", "pcm_mulaw", 0),
+    "alaw": ("alaw", "pcm_alaw", 0),
 }
 # Muxers hold back up to a second by default. A tag before the first mp3 frame would land in the
 # middle of the audio for a client that joins one reply to the next.
@@ -144,7 +145,7 @@ class _CodecWriter(_RawWriter):
         weakref.finalize(self, _release, self._container, self._stream.codec_context).atexit = False
         self._stream.codec_context.thread_count = 1
         if bit_rate:
-            self._stream.codec_context.bit_rate = bit_rate * min(encoding.rate, 32_000) // 24_000
+            self._stream.codec_context.bit_rate = encoding.bit_rate or bit_rate * min(encoding.rate, 32_000) // 24_000
         if codec == "flac" and live:
             self._stream.codec_context.options = {"frame_size": str(encoding.rate // 25)}
         self._container.start_encoding()

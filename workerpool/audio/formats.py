@@ -27,6 +27,7 @@ FORMATS = {
     "aac": Format("audio/aac", (".aac",), _MPEG_RATES),
     "flac": Format("audio/flac", (".flac",), _ANY_RATE),
     "mulaw": Format("audio/basic", (".mulaw", ".ulaw", ".ul"), (8_000,)),
+    "alaw": Format("audio/x-alaw-basic", (".alaw", ".al"), (8_000,)),
 }
 
 
@@ -37,6 +38,7 @@ class Encoding:
     format: str
     sample_rate: int | None = None
     speed: float = 1.0
+    bit_rate: int | None = None  # Bits a second, for a lossy format. The default follows the sample rate.
 
     def __post_init__(self) -> None:
         if self.format not in FORMATS:
