@@ -34,9 +34,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         Literal["live", "batch"] | None,
         doc("`live` is held in real time or refused; `batch` gives way. Default: by how the audio is read."),
     ] = None
-    format: Annotated[Literal["wav", "pcm", "mp3", "opus", "aac", "flac", "mulaw"], doc("Audio format.")] = "wav"
+    format: Annotated[Literal["wav", "pcm", "mp3", "opus", "aac", "flac", "mulaw", "alaw"], doc("Audio format.")] = (
+        "wav"
+    )
     sample_rate: Annotated[
-        Annotated[int, Meta(ge=8000, le=48000)] | None, doc("In Hz. Default: 24000, or 8000 for mulaw.")
+        Annotated[int, Meta(ge=8000, le=48000)] | None, doc("In Hz. Default: 24000, or 8000 for mulaw and alaw.")
     ] = None
     stream: Annotated[bool, doc("Send audio as it is made.")] = False
     speed: Annotated[float, Meta(ge=0.25, le=4), doc("Tempo, with the pitch kept.")] = 1.0

@@ -22,7 +22,7 @@ PEAK = 0.7
 GAP = bytes(SAMPLE_RATE // 5 * SAMPLE_BYTES)  # Between sentences, which Piper would run together.
 # It has no context to fill and cannot run away, so both limits are out of reach. It takes no steps or guidance.
 CAPABILITIES = messages.Capabilities(
-    context=10**9, speakers=4, voices="bundled", steps=1, cfg_scale=1.0, frames_per_byte=50
+    context=10**9, speakers=4, voices="bundled", steps=1, cfg_scale=1.0, frames_per_byte=50, digest="piper"
 )
 
 
