@@ -3,6 +3,7 @@
 import typing as _typing
 
 from workerpool.errors import Cancelled, EngineError, InvalidRequest, QueueFull, SetupError, TTSError, Unavailable
+from workerpool.version import __version__ as __version__
 
 if _typing.TYPE_CHECKING:
     from workerpool.server import TTSRequest, TTSServer, TTSStream
@@ -23,7 +24,7 @@ __all__ = [
 if not _typing.TYPE_CHECKING:
 
     def __dir__():
-        return __all__
+        return [*__all__, "__version__"]
 
     def __getattr__(name):
         # Loaded on first use, so that workers and `--help` do not import the front's libraries.

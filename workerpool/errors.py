@@ -29,6 +29,12 @@ class InvalidRequest(TTSError):
     retryable = False
 
 
+class Unauthorized(InvalidRequest):
+    status = 401
+    type = "authentication_error"
+    code = "invalid_api_key"
+
+
 class TooLarge(InvalidRequest):
     status = 413
     code = "too_large"
@@ -54,6 +60,22 @@ class QueueFull(TTSError):
     status = 429
     type = "rate_limit_error"
     code = "queue_full"
+
+
+class AtCapacity(QueueFull):
+    """No worker can hold one more `priority=live` listener. The caller wants to know at once, so nothing waits."""
+
+    code = "at_capacity"
+
+
+class LimitReached(QueueFull):
+    """The caller's key is at one of its limits."""
+
+    code = "rate_limit_exceeded"
+
+    def __init__(self, message: str, *, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class EngineError(TTSError):

@@ -15,6 +15,9 @@ from workerpool.settings import Settings
 STOP_SECONDS = 60  # A front extends this for as long as it drains.
 EXIT_MARGIN = 30  # Seconds after the drain, for workers to let go of their devices.
 GPU_GROUPS = ("video", "render")  # A unit that names a group which its host lacks does not start.
+KEYS_GROUP = (
+    "workerpool-keys"  # It can read --api_keys. A credential would not do: systemd copies that only at a start.
+)
 MOST_LINKS = 40  # In a chain, as the kernel allows.
 HIDDEN_FOLDERS = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # By ProtectHome and PrivateTmp.
 
@@ -79,18 +82,21 @@ def render_server_unit(
     after: Sequence[str] = (),
 ) -> str:
     """For a command that serves with these settings, which say what else its sandbox must let through."""
+    weights = weight_folders(settings)
+    keys_folder = [Path(http.api_keys).parent] if http.api_keys else []  # An editor replaces the file itself.
     return render_unit(
         description,
         command,
         environment=environment,
         api_key_file=api_key_file,
-        reads=[*reads, Path(settings.model), Path(settings.voice or ""), Path(settings.lexicon or "")],
+        reads=[*reads, *keys_folder, *weights, Path(settings.voice or ""), Path(settings.lexicon or "")],
         writes=[Path(settings.voices)] if settings.voices else [],
-        links=[*linked_from(Path(settings.model)), *linked_from(Path(settings.voices or ""))],
+        links=[place for folder in (*weights, Path(settings.voices or "")) for place in linked_from(folder)],
         groups=groups,
         after=after,
+        reloads=[["/bin/sh", "-c", "kill -HUP $MAINPID"]] if http.api_keys else [],
         drain_seconds=http.drain_timeout or STOP_SECONDS,
-        low_port=0 < http.port < 1024,
+        low_port=any(0 < port < 1024 for port in (http.port, http.wyoming_port or 0)),
     )
 
 
@@ -158,6 +164,12 @@ def render_unit(
         "WantedBy=multi-user.target",
     ]
     return "\n".join(lines) + "\n"
+
+
+def weight_folders(settings: Settings) -> list[Path]:
+    """Where workers may read the model and its adapters. A hub name gives a relative path, which no unit binds."""
+    adapters = [Path(path) for path in settings.adapters.values()]
+    return [Path(settings.model), *adapters, *(path / "lora" for path in adapters if os.path.isdir(path / "lora"))]  # noqa: PTH112
 
 
 def linked_from(folder: Path) -> Iterator[Path]:

@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 
 from workerpool.cli.flags import add_flags, changed_flags, settings_from
-from workerpool.cli.systemd import GPU_GROUPS, render_server_unit, this_python
+from workerpool.cli.systemd import GPU_GROUPS, KEYS_GROUP, render_server_unit, this_python
 from workerpool.errors import SetupError
 from workerpool.http.settings import HttpSettings, is_loopback
 from workerpool.settings import Settings, doc, expand_home
@@ -29,8 +29,12 @@ def run(args: argparse.Namespace) -> int:
     key_file = settings_from(args, Unit).api_key_file
     if hasattr(args, "api_key") or (http.api_key and not key_file):
         raise SetupError("Every user can read a unit. Put the API key in a file, and pass --api_key_file")
-    if not (key_file or http.allow_anonymous or is_loopback(http.host)):
+    if not (key_file or http.api_keys or http.allow_anonymous or is_loopback(http.host)):
         raise SetupError(f"--host {http.host} serves other machines; add --api_key_file, or --allow_anonymous")
+    http.check_wyoming()
+    if http.api_keys:
+        http = msgspec.structs.replace(http, api_keys=str(expand_home(http.api_keys).absolute()))
+    groups = [*GPU_GROUPS, KEYS_GROUP] if http.api_keys else GPU_GROUPS
     flags = [*changed_flags(settings), *changed_flags(msgspec.structs.replace(http, api_key=()))]
     python, environment, reads = this_python()
     unit = render_server_unit(
@@ -41,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         environment=environment,
         api_key_file=key_file and expand_home(key_file).absolute(),
         reads=reads,
-        groups=[name for name in GPU_GROUPS if _is_group(name)],
+        groups=[name for name in groups if _is_group(name)],
     )
     print(unit, end="")
     return 0
@@ -55,7 +59,7 @@ def _is_group(name: str) -> bool:
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:
-    """The service starts in a folder of its own. `model` and `voice` are paths only if they exist."""
+    """The service starts in a folder of its own. `model`, `lora` and `voice` are paths only if they exist."""
     paths = {"voices": settings.voices_folder} if settings.voices else {}
     if settings.lexicon:
         paths["lexicon"] = expand_home(settings.lexicon)
@@ -63,4 +67,10 @@ def _with_absolute_paths(settings: Settings) -> Settings:
         paths["model"] = model
     if os.path.isfile(voice := expand_home(settings.voice or "")):  # noqa: PTH113
         paths["voice"] = voice
-    return msgspec.structs.replace(settings, **{name: os.path.realpath(path) for name, path in paths.items()})
+    lora = tuple(
+        f"{name}={os.path.realpath(folder) if os.path.isdir(folder := expand_home(path)) else path}"  # noqa: PTH112
+        for name, path in settings.adapters.items()
+    )
+    return msgspec.structs.replace(
+        settings, lora=lora, **{name: os.path.realpath(path) for name, path in paths.items()}
+    )

@@ -4,22 +4,43 @@ import asyncio
 import contextlib
 import errno
 import functools
+import logging
 import os
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TYPE_CHECKING
 
 from aiohttp import hdrs, web
 
-from workerpool.errors import InvalidRequest, SetupError, Unavailable
-from workerpool.http import openai, openapi, playground, status, tts, voices, websocket
-from workerpool.http.access import Access
+from workerpool.errors import InvalidRequest, LimitReached, SetupError, Unavailable
+from workerpool.http import (
+    elevenlabs,
+    models,
+    openai,
+    openapi,
+    playground,
+    realtime,
+    requests,
+    status,
+    tts,
+    voices,
+    websocket,
+)
+from workerpool.http.access import Access, remember_socket
 from workerpool.http.connection import Connection, break_off, connection_of
 from workerpool.http.drain import Drain
 from workerpool.http.errors import drop_tracebacks, error_reply, explain
 from workerpool.http.front import CALL, FRONT, Call, Front
 from workerpool.http.settings import HttpSettings, is_any_ipv6
+from workerpool.keys import Keyring
 from workerpool.pool import Pool
+from workerpool.version import __version__
+
+if TYPE_CHECKING:
+    from workerpool.wyoming import Wyoming
+
+log = logging.getLogger("workerpool")
 
 BACKLOG = 2048
 LAST_WORDS_SECONDS = 1  # For telling callers that the server has stopped under them.
@@ -28,30 +49,40 @@ Route = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
 @contextlib.asynccontextmanager
-async def serving(pool: Pool, http: HttpSettings) -> AsyncIterator[str]:
+async def serving(pool: Pool, http: HttpSettings, keys: Keyring | None = None) -> AsyncIterator[str]:
     """Open the port, start the pool, and yield the URL while the model loads.
 
     Leaving the block drains, stops the pool, and raises WorkCut if accepted work was not finished.
-    Leaving it by an exception skips the drain.
+    Leaving it by an exception skips the drain. A caller that reloads the keys passes its own `keys`.
     """
-    front, connections = Front(pool, http), set[Connection]()
+    http.check_wyoming()
+    front, connections = Front(pool, http, keys or Keyring(pool, http.api_key, http.api_keys)), set[Connection]()
     runner = web.AppRunner(_application(front), handler_cancellation=True, shutdown_timeout=LAST_WORDS_SECONDS)
     await runner.setup()
     server = runner.server
     assert server is not None
     server.request_handler = functools.partial(_answer, front, server.request_handler)
-    listener = await _listen(http, lambda: Connection(server, front, connections))
+    wyoming = None if http.wyoming_port is None else _wyoming(front)
+    listeners = [await _listen(http.host, http.port, "--port", lambda: Connection(server, front, connections))]
     drain = None
     try:
+        if wyoming:
+            listeners.append(await _listen(http.host, http.wyoming_port or 0, "--wyoming_port", wyoming.connection))
+        addresses = (_address(*pair) for pair in zip(("http", "tcp"), listeners, strict=False))
+        log.info(
+            "Listening on %s; workerpool %s is loading %s", " and ".join(addresses), __version__, pool.settings.model
+        )
         pool.start()
-        host, port = listener.sockets[0].getsockname()[:2]
-        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        yield _address("http", listeners[0])
         drain = Drain(front)
         await drain.wait_for(lambda: front.unfinished)
     finally:
-        listener.close()
+        for listener in listeners:
+            listener.close()
         await asyncio.to_thread(pool.stop)
         await _wait_briefly(lambda: not front.unfinished)
+        if wyoming:
+            await wyoming.close()
         for connection in list(connections):
             connection.force_close()  # It still sends what it holds.
         await _wait_briefly(lambda: not connections)
@@ -67,32 +98,47 @@ async def serving(pool: Pool, http: HttpSettings) -> AsyncIterator[str]:
 def _application(front: Front) -> web.Application:
     app = web.Application()
     app[FRONT] = front
-    access = Access(front.http, keyless=app.add_routes([*status.probes, *playground.routes()]))
-    for protocol in tts, openai, websocket, voices, status, openapi:
+    probes, page, library = map(app.add_routes, (status.probes, playground.routes(), voices.routes))
+    access = Access(front.http, front.keys, probes=probes, page=page, library=library)
+    for protocol in tts, openai, elevenlabs, models, websocket, realtime, requests, status, openapi:
         app.add_routes(protocol.routes)
     app.middlewares.append(access.admit)
-    app.on_response_prepare.extend([access.share, _label])
+    app.on_response_prepare.extend([access.share, remember_socket, _label])
     return app
 
 
-async def _listen(http: HttpSettings, connection: Callable[[], Connection]) -> asyncio.Server:
+def _wyoming(front: Front) -> "Wyoming":
+    try:
+        from workerpool.wyoming import Wyoming
+    except ImportError:
+        raise SetupError("--wyoming_port needs an extra: run pip install '.[wyoming]' in workerpool's clone") from None
+    http = front.http
+    return Wyoming(front, front.keys.wyoming, patience=http.client_timeout, max_connections=http.max_connections)
+
+
+def _address(scheme: str, listener: asyncio.Server) -> str:
+    host, port = listener.sockets[0].getsockname()[:2]
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+async def _listen(host: str, port: int, flag: str, connection: Callable[[], asyncio.BaseProtocol]) -> asyncio.Server:
     loop = asyncio.get_running_loop()
     try:
-        if is_any_ipv6(http.host) and socket.has_dualstack_ipv6():  # asyncio's own socket would refuse IPv4.
-            both = socket.create_server((http.host, http.port), family=socket.AF_INET6, dualstack_ipv6=True)
+        if is_any_ipv6(host) and socket.has_dualstack_ipv6():  # asyncio's own socket would refuse IPv4.
+            both = socket.create_server((host, port), family=socket.AF_INET6, dualstack_ipv6=True)
             return await loop.create_server(connection, sock=both, backlog=BACKLOG)
-        return await loop.create_server(connection, http.host, http.port, backlog=BACKLOG)
+        return await loop.create_server(connection, host, port, backlog=BACKLOG)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         if number == errno.EADDRINUSE:
-            raise SetupError(f"Port {http.port} is in use; stop what holds it, or choose another --port") from None
+            raise SetupError(f"Port {port} is in use; stop what holds it, or choose another {flag}") from None
         cause = os.strerror(number) if number > 0 else "this machine has no such address"
-        raise SetupError(f"Cannot listen on {http.host!r}, port {http.port} ({cause}); check both flags") from None
+        raise SetupError(f"Cannot listen on {host!r}, port {port} ({cause}); check both flags") from None
 
 
 async def _answer(front: Front, route: Route, request: web.BaseRequest) -> web.StreamResponse:
     """Around every route, and around the router itself."""
-    call = request[CALL] = Call(request.headers.get("traceparent"))
+    call = request[CALL] = Call(front.keys.anonymous, request.headers.get("traceparent"))
     surplus = connection_of(request).surplus
     try:
         if surplus and request.path not in ("/health", "/ready"):
@@ -106,12 +152,14 @@ async def _answer(front: Front, route: Route, request: web.BaseRequest) -> web.S
     except Exception as raised:
         error = explain(raised, call.id)
         drop_tracebacks(raised)
-        front.refuse(call, error)
+        call.refuse(error)
         if request.writer.output_size:
             break_off(request)
             raise asyncio.CancelledError from None
         reply = error_reply(error)
         reply.headers.update(call.headers)  # `_label` sees only what has been through the router.
+        if isinstance(error, LimitReached):
+            reply.headers[hdrs.RETRY_AFTER] = str(error.retry_after)
         if isinstance(raised, web.HTTPMethodNotAllowed):
             reply.headers[hdrs.ALLOW] = raised.headers[hdrs.ALLOW]
     finally:

@@ -90,7 +90,8 @@ class Connection(web.RequestHandler):
         error: TTSError = InvalidRequest("The request is not well-formed HTTP. Percent-encode the URL's text.")
         if isinstance(exc, LineTooLong):
             error = TooLarge("The URL is over 256 KiB, or a header over 16 KiB. Send a long text in the body.")
-        self._front.refuse(call := Call(), error)
+        call = Call(self._front.keys.anonymous)
+        call.refuse(error)
         reply = error_reply(error)
         reply.headers.update(call.headers)
         reply.force_close()

@@ -13,17 +13,29 @@ from workerpool.settings import Count, Seconds, doc
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+/?", re.IGNORECASE)
 _HOST = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+)(:\d+)?", re.IGNORECASE)
 
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
 
 class HttpSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     host: Annotated[
-        str, doc("Address to listen on; `::` takes IPv4 too. Beyond loopback it needs --api_key or --allow_anonymous.")
+        str, doc("Address to listen on; `::` takes IPv4 too. Beyond loopback it needs a key or --allow_anonymous.")
     ] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535), doc("Port to listen on; 0 picks a free one.")] = 8000
+    port: Annotated[Port, doc("Port to listen on; 0 picks a free one.")] = 8000
     api_key: Annotated[
         tuple[str, ...],
         doc("Bearer key for all but /health, /ready and the playground's files. Repeat it to accept several."),
         Meta(extra={"commas": False}),  # A comma is part of a key.
     ] = ()
+    api_keys: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        doc("A TOML file of named keys, with their limits and rights. SIGHUP reads it again."),
+    ] = None
+    wyoming_port: Annotated[
+        Port | None,
+        doc(
+            "Port for Home Assistant's Wyoming protocol, which has no key. Beyond loopback it needs --allow_anonymous."
+        ),
+    ] = None
     allow_anonymous: Annotated[bool, doc("Serve other machines without a key.")] = False
     cors_origin: Annotated[
         tuple[str, ...], doc("Web origins that may call the server, comma-separated or repeated; `*` is any.")
@@ -51,6 +63,16 @@ class HttpSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
             if not _HOST.fullmatch(host):
                 problem = f"{host!r} is not a name such as tts.example.com"
                 raise SetupError(f"--allowed_host: {problem}", param="allowed_host")
+
+    def check_wyoming(self) -> None:
+        """Not part of `__post_init__`, since `plan` and `--test` choose the host and port later."""
+        if self.wyoming_port is None:
+            return
+        if not (is_loopback(self.host) or self.allow_anonymous):
+            problem = f"--wyoming_port has no key, and --host {self.host} lets other machines in"
+            raise SetupError(f"{problem}; add --allow_anonymous. HTTP still asks for its keys")
+        if self.wyoming_port == self.port != 0:
+            raise SetupError(f"--wyoming_port and --port are both {self.port}; change one")
 
 
 def host_name(header: str) -> str:

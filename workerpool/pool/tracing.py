@@ -98,4 +98,6 @@ def _attributes(request: Request) -> dict[str, str | int | float]:
         "audio_seconds": request.duration,
         "crashes": request.crashes,
     }
+    if request.owner:
+        figures["key"] = request.owner
     return {f"workerpool.{name}": value for name, value in figures.items()}

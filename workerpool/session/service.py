@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from workerpool.errors import Unavailable
+from workerpool.errors import TTSError, Unavailable
+from workerpool.keys import Account
 from workerpool.options import Options
 from workerpool.pool import Pool, Prepared, Request
 from workerpool.pool.pool import new_request_id
@@ -25,6 +26,7 @@ LONG_TEXT = 16_384  # Characters or bytes: a few milliseconds of parsing.
 class Call:
     """One HTTP request, or one sentence or incremental reply on a socket."""
 
+    account: Account
     traceparent: str | None = None
     id: str = field(default_factory=new_request_id)
     arrived: float = field(default_factory=time.monotonic)
@@ -35,6 +37,11 @@ class Call:
     def headers(self) -> dict[str, str]:
         """Those of every reply."""
         return {"X-Request-Id": self.id, "X-Content-Type-Options": "nosniff"}
+
+    def refuse(self, error: TTSError) -> None:
+        """Log and count it, unless it has reached the queue."""
+        if not self.accepted:
+            self.account.refused(self.id, error)
 
     def another(self) -> "Call":
         """A new call by the same caller."""

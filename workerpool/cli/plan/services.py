@@ -11,7 +11,7 @@ import msgspec
 from workerpool.cli.flags import changed_flags
 from workerpool.cli.plan import shares
 from workerpool.cli.plan.topology import Proxy, Ray, Topology, endpoint, naming
-from workerpool.cli.systemd import linked_from, render_server_unit, render_unit, this_python
+from workerpool.cli.systemd import KEYS_GROUP, linked_from, render_server_unit, render_unit, this_python, weight_folders
 from workerpool.errors import SetupError
 from workerpool.http.settings import HttpSettings, is_loopback
 from workerpool.settings import Settings, convert_flags
@@ -70,10 +70,16 @@ def common_settings(topology: Topology) -> tuple[Settings, HttpSettings]:
             path = getattr(settings, name) or "/"
             if path.startswith((".", "~")) or (name in ("voices", "lexicon") and not path.startswith("/")):
                 raise SetupError(f"{name} is read on other hosts, by another user; give an absolute path")
+        if any(path.startswith((".", "~")) for path in settings.adapters.values()):
+            raise SetupError("lora is read on other hosts, by another user; give an absolute path")
+        if http.api_keys and not http.api_keys.startswith("/"):
+            raise SetupError("api_keys is read on other hosts, by another user; give an absolute path")
+        if http.wyoming_port and len({front.host for front in topology.fronts.values()}) < len(topology.fronts):
+            raise SetupError("two fronts on one host cannot share wyoming_port; drop it")
     listeners = {f"fronts.{name}": topology.listens_on(front) for name, front in topology.fronts.items()}
     listeners |= {"proxy": topology.binds(topology.proxy)} if topology.proxy else {}
     for entry, address in listeners.items():
-        if not (is_loopback(address) or topology.api_key_file or http.allow_anonymous):
+        if not (is_loopback(address) or topology.api_key_file or http.api_keys or http.allow_anonymous):
             raise SetupError(f"{entry}: {address} lets other machines in; give api_key_file, or set allow_anonymous")
     return settings, http
 
@@ -96,7 +102,9 @@ def _front(topology: Topology, name: str, settings: Settings, http: HttpSettings
         if "cpu" in devices:
             environment["OMP_NUM_THREADS"] = str(shares.threads(topology, front.host))
     http = msgspec.structs.replace(http, host=topology.listens_on(front), port=front.port)
-    if topology.proxy and not topology.api_key_file and is_loopback(http.host):
+    with naming(f"fronts.{name}"):
+        http.check_wyoming()
+    if topology.proxy and not (topology.api_key_file or http.api_keys) and is_loopback(http.host):
         # A keyless front on loopback answers only to names that it knows, and callers use the proxy's.
         public = {topology.hosts[topology.proxy.host].address, topology.binds(topology.proxy)} - {"0.0.0.0", "::"}
         names = (endpoint(address, topology.proxy.port) for address in sorted(public) if not is_loopback(address))
@@ -110,7 +118,7 @@ def _front(topology: Topology, name: str, settings: Settings, http: HttpSettings
         environment=environment,
         api_key_file=topology.api_key_file,
         reads=reads,
-        groups=GROUPS,
+        groups=[*GROUPS, KEYS_GROUP] if http.api_keys else GROUPS,
         after=[f"workerpool-ray-{front.host}.service"] if topology.ray else [],  # The drain needs its node.
     )
     if topology.api_key_file:
@@ -139,8 +147,8 @@ def _ray_node(topology: Topology, ray: Ray, host: str, settings: Settings) -> Se
         command,
         notify=False,
         environment=environment,
-        reads=[*reads, Path(settings.model)],
-        links=linked_from(Path(settings.model)),
+        reads=[*reads, *weight_folders(settings)],
+        links=[place for folder in weight_folders(settings) for place in linked_from(folder)],
         groups=GROUPS,
         low_port=ray.port < 1024,
     )

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
                 raise SetupError("--api_key: the test sends one key to the server at --url; give it once")
         return asyncio.run(measure(load, settings, http))
     refuse_flags(args, loadtest.LoadSettings, "is for the load test; add --test, or drop it")
-    # A closed terminal or a log rotator sends it. Ignored and not handled, so that the workers inherit that.
+    # A closed terminal or a log rotator sends it too, so it must never stop the server. `serve` reloads the keys on it.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     unblock_stderr()
     asyncio.run(serve(Pool(settings), http, notifier))

@@ -7,6 +7,7 @@ import signal
 
 from workerpool.cli.notify import Notifier
 from workerpool.http import HttpSettings, serving
+from workerpool.keys import Keyring
 from workerpool.pool import Pool
 
 log = logging.getLogger("workerpool")
@@ -29,10 +30,11 @@ async def serve(pool: Pool, http: HttpSettings, notifier: Notifier) -> None:
 
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    keys = Keyring(pool, http.api_key, http.api_keys)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, keys.reload)
     # The event loop holds tasks only weakly. It cancels these when it ends.
     reports = [asyncio.create_task(_feed_watchdog(notifier))]
-    async with serving(pool, http) as url:
-        log.info("Listening on %s; loading %s", url, pool.settings.model)
+    async with serving(pool, http, keys) as url:
         if await wait_until_ready(pool, notifier, signalled):
             log.info("Ready on %s", url)
             notifier.send(READY=1, STATUS=f"Serving on {url}")

@@ -20,7 +20,8 @@ async def measure(load: loadtest.LoadSettings, settings: Settings, http: HttpSet
     if load.url:
         return await loadtest.run(load, load.url, key, None)
     pool = Pool(settings)
-    async with serving(pool, msgspec.structs.replace(http, host="127.0.0.1", port=0)) as url:
+    private = msgspec.structs.replace(http, host="127.0.0.1", port=0, api_keys=None, wyoming_port=None)
+    async with serving(pool, private) as url:
         await wait_until_ready(pool, Notifier(), asyncio.Event())
         log.setLevel(logging.WARNING)  # A line for each request would bury the progress display.
         return await loadtest.run(load, url, key, settings)

@@ -26,7 +26,7 @@ def run(load: Callable[[Start, Report], Engine]) -> None:
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A library that prints must not corrupt the pipe.
     logging.basicConfig(format="%(asctime)s %(levelname)s worker[%(process)d] %(message)s")
-    for number in (signal.SIGINT, signal.SIGTERM):  # The front decides when to stop, after draining.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # The front decides when to stop, after draining.
         signal.signal(number, lambda *_: None)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # Even a frozen worker dies with the front.

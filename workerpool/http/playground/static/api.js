@@ -25,6 +25,8 @@ function remembered() {
 }
 
 async function call(path, { headers, ...init } = {}) {
+  // Behind a proxy, this tells the server that the call comes from its own page.
+  headers = { ...headers, "X-Workerpool-Page": "1" };
   let response;
   try {
     response = await fetch(path, { ...init, headers: { ...headers, ...(key && { Authorization: `Bearer ${key}` }) } });
