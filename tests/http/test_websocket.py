@@ -178,7 +178,7 @@ def test_a_sentence_that_finds_the_queue_full_asks_again_in_its_turn():
 
 
 def test_a_drain_finishes_begun_text_and_closes_idle_sockets(monkeypatch):
-    monkeypatch.setattr("workerpool.http.websocket.session.IDLE_SECONDS", 120)
+    monkeypatch.setattr("workerpool.session.conversation.IDLE_SECONDS", 120)
     with Stage(prompted=False) as stage, Client(stage) as talking, Client(stage) as idle:
         talking.send(config(), text("One. Tw"))
         talking.until("audio.done")

@@ -14,8 +14,9 @@ from tests.http.socket_client import CANCEL, COMMIT, DONE, Client, config, conve
 from tests.http.stage import Stage, ask, problem
 from tests.pool.puppets import ONE_SPEAKER
 from tests.support import until
-from workerpool.http.websocket.backlog import MAX_REPLIES, Reply
 from workerpool.messages import Append, Failed, Job
+from workerpool.session.reply import Reply
+from workerpool.session.session import MAX_REPLIES
 
 INCREMENTAL = config(incremental=True)
 REPLY = ["audio.start", "audio", "audio.done", "input.committed"]
@@ -121,7 +122,7 @@ def test_replies_with_a_bad_start_or_nothing_to_say(stage):
 
 @in_both_modes
 def test_a_drain_finishes_a_begun_reply_and_closes_sockets_between_replies(options, monkeypatch):
-    monkeypatch.setattr("workerpool.http.websocket.session.IDLE_SECONDS", 120)
+    monkeypatch.setattr("workerpool.session.conversation.IDLE_SECONDS", 120)
     with Stage(prompted=False, capabilities=ONE_SPEAKER) as stage, Client(stage) as talking, Client(stage) as idle:
         idle.send(options, text("One."), COMMIT)
         idle.until("input.committed")
@@ -137,7 +138,7 @@ def test_a_drain_finishes_a_begun_reply_and_closes_sockets_between_replies(optio
 @in_both_modes
 @pytest.mark.parametrize("rest", ["", "Two."])
 def test_a_drain_speaks_what_an_idle_reply_holds_and_closes_it(options, rest, monkeypatch):
-    monkeypatch.setattr("workerpool.http.websocket.session.IDLE_SECONDS", 0.05)
+    monkeypatch.setattr("workerpool.session.conversation.IDLE_SECONDS", 0.05)
     with Stage(prompted=False, capabilities=ONE_SPEAKER) as stage, Client(stage) as client:
         client.send(options, text(f"One. {rest}"))
         client.until("audio")
@@ -279,7 +280,7 @@ def test_whether_a_reply_stops_between_sentences(written, ends):
 @in_both_modes
 @pytest.mark.parametrize("goes_on", [True, False])
 def test_a_drain_waits_for_the_rest_of_a_sentence_or_reports_it_cut(options, goes_on, monkeypatch):
-    monkeypatch.setattr("workerpool.http.websocket.session.IDLE_SECONDS", 0.02)
+    monkeypatch.setattr("workerpool.session.conversation.IDLE_SECONDS", 0.02)
     ahead = []
     monkeypatch.setattr("workerpool.http.drain.monotonic", lambda: sum(ahead))
     with Stage(prompted=False, capabilities=ONE_SPEAKER, drain_timeout=1) as stage, Client(stage) as client:
@@ -306,7 +307,7 @@ def test_a_drain_waits_for_the_rest_of_a_sentence_or_reports_it_cut(options, goe
 
 
 def test_a_failed_reply_does_not_hold_up_a_drain(stage, monkeypatch):
-    monkeypatch.setattr("workerpool.http.websocket.session.IDLE_SECONDS", 0.02)
+    monkeypatch.setattr("workerpool.session.conversation.IDLE_SECONDS", 0.02)
     with Client(stage) as client:
         client.send(config(), text("[pause 99s] One. Tw"))
         client.until("audio.done")

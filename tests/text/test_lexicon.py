@@ -6,8 +6,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from workerpool.errors import InvalidRequest, SetupError, TooLarge
-from workerpool.http.websocket.respelling import Respeller
 from workerpool.messages import Turn
+from workerpool.session.respelling import Respeller
 from workerpool.text import ScriptStream
 from workerpool.text.lexicon import Lexicon, as_written, part_of, read_lexicon
 from workerpool.text.script import Passage

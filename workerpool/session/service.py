@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import time
+import traceback
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -17,6 +19,8 @@ from workerpool.pool.streams import encoded_async
 from workerpool.session.downloads import run_with_voices
 from workerpool.session.lane import Lane
 from workerpool.text.lexicon import Lexicon
+
+log = logging.getLogger("workerpool")
 
 T = TypeVar("T")
 LONG_TEXT = 16_384  # Characters or bytes: a few milliseconds of parsing.
@@ -89,6 +93,16 @@ class Service:
 
     def encoded(self, take: Request) -> AsyncIterator[bytes]:
         return encoded_async(take, self.streams.run)
+
+
+def explain(error: Exception, request_id: str) -> TTSError:
+    """The error as the caller is told it."""
+    if isinstance(error, TTSError):
+        return error
+    # The exception's own message may quote the user's text.
+    trace = "".join(traceback.format_tb(error.__traceback__))
+    log.error("request=%s met an unexpected %s\n%s", request_id, type(error).__name__, trace)
+    return TTSError(f"The server met a fault of its own. Its log has the details under request {request_id}.")
 
 
 def _size(value: object) -> int:

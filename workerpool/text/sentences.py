@@ -15,6 +15,11 @@ _GAP = regex.compile(r"\s|(?<=[\uff0c、])\w")
 _IN_A_TAG = regex.compile(r"(?<=\[[^\[\]]{0,200}+|\]\([^()]{0,200}+|<(?i:break|v )[^<>]{0,60})")
 # A direction may hold a stop, as in `Finn (sighs. Then loudly):`.
 _IN_A_LABEL = regex.compile(r"(?<=^\n[^\n:(]{1,60}\([^()\n]{0,100})(?!\n)")
+_STOP = regex.compile(r"(?:[!?]|(?<!\d)\.)[\"'”\u2019»)\]*_`]{0,4}\s*\Z", regex.REVERSE)
+# Only the next word shows whether these end a sentence. With no next word, they do.
+_LIKELY_STOP = regex.compile(r"(?:[!?]|\.\.|\bNo\.)\W*\Z", regex.REVERSE)
+_OPEN_MARKUP = regex.compile(r"[\[{<|$\\]")
+_RECENT_CHARS = 600
 
 
 class SentenceStream:
@@ -29,20 +34,42 @@ class SentenceStream:
         self._markup = MarkupStream(self.voices, normalize=normalize)
         self._buffer = "\n"  # A sentence that starts a line keeps the line end before it.
         self._wordless = ""
+        self._recent = "\n"  # The end of the text, as it came.
 
     @property
     def held(self) -> int:
         """How many characters of unfinished markup, such as a table, the next call may have to read."""
         return self._markup.held
 
+    @property
+    def looks_complete(self) -> bool:
+        """Whether the text ends in a stop that follows no digit or abbreviation, and is inside no markup."""
+        text = self._recent
+        if not _STOP.search(text) or not (self.held or self._buffer.strip()):
+            return False
+        if self.held > len(text) or _OPEN_MARKUP.search(text, len(text) - self.held):
+            return False
+        text = text.rstrip()
+        is_stop = _LIKELY_STOP.search(text) or any(sentence_ends(text + " ", len(text)))
+        return (
+            bool(is_stop)
+            and not _IN_A_TAG.match(text, len(text))
+            and not _IN_A_LABEL.match(self._buffer, len(self._buffer))
+        )
+
     def feed(self, piece: str) -> list[str]:
+        self._recent = (self._recent + piece)[-_RECENT_CHARS:]
         return self._split(self._markup.feed(piece))
+
+    def end_sentence(self) -> list[str]:
+        """Release a sentence that `looks_complete`. What follows goes on in the same line."""
+        return self._split(self._markup.feed("", final=True)) + self._release(len(self._buffer))
 
     def flush(self) -> list[str]:
         """Whatever is left, speakable or not. The stream can then be used again."""
-        sentences = self._split(self._markup.feed("", final=True))
-        sentences += self._release(len(self._buffer))
-        rest, self._wordless, self._buffer = self._wordless.strip(), "", "\n"
+        sentences = self.end_sentence()
+        rest, self._wordless = self._wordless.strip(), ""
+        self._buffer = self._recent = "\n"
         return [*sentences, rest] if rest else sentences
 
     def _split(self, piece: str) -> list[str]:
