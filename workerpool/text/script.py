@@ -70,11 +70,26 @@ def parse_script(text: str, voice: VoiceOption, *, normalize: bool = True, split
             f"The script has {len(speaking)} speakers and the model takes {MAX_SPEAKERS}; merge some or split it.",
             param="text",
         )
+    cast, unused = cast_of({block.who: shown[block.who] for block in blocks}, speaking, voices)
+    return Script(list(cast.values()), _passages(parts, list(cast)), unused + warnings)
+
+
+def cast_of(labelled: dict[Who, str], speaking: set[Who], voices: Voices) -> tuple[dict[Who, Speaker], list[str]]:
+    """Those who speak, and warnings. `labelled` has each label as it is shown, in order of first appearance."""
     cast: list[Who] = [*sorted(who for who in speaking if isinstance(who, int))]
-    cast += dict.fromkeys(block.who for block in blocks if isinstance(block.who, str) and block.who in speaking)
-    chosen = voices if isinstance(voices, Mapping) else _deal(voices, list(dict.fromkeys(b.who for b in blocks)), cast)
-    speakers = [Speaker(shown[who], chosen.get(who) or None) for who in cast]
-    return Script(speakers, _passages(parts, cast), _unused(voices, cast, speakers) + warnings)
+    cast += (who for who in labelled if isinstance(who, str) and who in speaking)
+    chosen = voices if isinstance(voices, Mapping) else _deal(voices, list(labelled), cast)
+    speakers = {who: Speaker(labelled[who], chosen.get(who) or None) for who in cast}
+    return speakers, _unused(voices, cast, list(speakers.values()))
+
+
+def first_speaker(labels: list[Label | None], voices: Voices) -> tuple[Who, str]:
+    """Who says the text above the first label, and how that speaker is shown."""
+    if first := next(filter(None, labels), None):
+        return first.who, first.shown
+    # With no label to go by, a mapping of names lends its first voice.
+    named = isinstance(voices, Mapping) and 1 not in voices
+    return next((who for who in voices if isinstance(who, str)), 1) if named else 1, "Speaker 1"
 
 
 def is_speakable(text: str, voices: Voices | None = None) -> bool:
@@ -125,12 +140,7 @@ def _unused(voices: Voices, cast: list[Who], speakers: list[Speaker]) -> list[st
 
 
 def _blocks(lines: list[str], labels: list[Label | None], voices: Voices) -> list[_Block]:
-    if first := next(filter(None, labels), None):
-        blocks = [_Block(first.who, first.shown, [])]
-    else:
-        # With no label to go by, a mapping of names lends its first voice.
-        named = isinstance(voices, Mapping) and 1 not in voices
-        blocks = [_Block(next((who for who in voices if isinstance(who, str)), 1) if named else 1, "Speaker 1", [])]
+    blocks = [_Block(*first_speaker(labels, voices), [])]
     for line, label in zip(lines, labels, strict=True):
         if label:
             blocks.append(_Block(label.who, label.shown, [line[label.end :]]))

@@ -1,0 +1,73 @@
+"""Who says each block. Labels count only in a script, so that a novel may quote one."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from workerpool.book.sources.manuscript import Block, Kind, Manuscript, Markup, ends_a_sentence
+from workerpool.text.cleaning import has_words
+from workerpool.text.labels import Label, Voices, Who
+from workerpool.text.markup import without_markup
+from workerpool.text.script import first_speaker
+from workerpool.text.speakers import find_labels
+
+
+class Casting(NamedTuple):
+    parts: list[tuple[Who, Block]]  # With the labels taken out.
+    labelled: dict[Who, str]  # Each speaker as shown, in order of first appearance.
+    is_script: bool
+
+
+def cast_blocks(book: Manuscript, voices: Voices) -> Casting:
+    paragraphs = [block.text for block in book.blocks if block.kind is Kind.PARAGRAPH]
+    lines = [_lines(text, voices, normalize=False) for text in paragraphs]
+    labels, _ = find_labels([line for paragraph in lines for line in paragraph], voices)
+    if _is_script(lines, labels, voices):
+        return _cast_script(book, voices)
+    if label := next(filter(None, labels), None):
+        book.warnings.append(
+            f"This reads as prose, so labels such as {label.shown!r} are spoken as text. "
+            'If it is a script, give --voice as an object, such as {"Mara": "hazel", "2": "rowan"}.'
+        )
+    who, shown = first_speaker([], voices)
+    return Casting([(who, block) for block in book.blocks], {who: shown}, is_script=False)
+
+
+def _lines(text: str, voices: Voices, *, normalize: bool) -> list[str]:
+    """With one voice, no rule finds a label that is not at the start of a line already."""
+    return (without_markup(text, voices, normalize=normalize) if normalize or len(voices) > 1 else text).split("\n")
+
+
+def _is_script(paragraphs: list[list[str]], labels: list[Label | None], voices: Voices) -> bool:
+    """It is one if the caller mapped a label, if labels start most paragraphs, or if it opens with one and has more."""
+    found = list(filter(None, labels))
+    if not found or isinstance(voices, Mapping):
+        return any(label.who in voices for label in found)
+    lines = [line for paragraph in paragraphs for line in paragraph]
+    opens_with_label = not any(map(ends_a_sentence, lines[: labels.index(found[0])]))
+    if opens_with_label and (len(found) > 1 or len(paragraphs) < 3):
+        return isinstance(found[0].who, int) or 10 * len(found) >= len(paragraphs)
+    return len(found) > 1 and 2 * len(found) > len(paragraphs)
+
+
+def _cast_script(book: Manuscript, voices: Voices) -> Casting:
+    lines = [
+        _lines(block.text, voices, normalize=book.markup is Markup.TYPED) if block.kind is Kind.PARAGRAPH else []
+        for block in book.blocks
+    ]
+    labels, warnings = find_labels([line for paragraph in lines for line in paragraph], voices)
+    book.warnings += warnings
+    who, shown = first_speaker(labels, voices)
+    casting = Casting([], {who: shown}, is_script=True)
+    remaining = iter(labels)
+    for block, paragraph in zip(book.blocks, lines, strict=True):
+        turns: list[tuple[Who, list[str]]] = [(who, [] if paragraph else [block.text])]
+        for line, label in zip(paragraph, remaining, strict=False):
+            if label:
+                who = label.who
+                casting.labelled.setdefault(who, label.shown)
+                turns.append((who, []))
+            turns[-1][1].append(line[label.end :] if label else line)
+        for speaker, turn in turns:
+            if has_words(text := "\n".join(turn)) or not paragraph:
+                casting.parts.append((speaker, block._replace(text=text)))
+    return casting
