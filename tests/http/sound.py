@@ -12,7 +12,7 @@ from tests.support import TONES
 def decoded(data: bytes, format: str) -> tuple[np.ndarray, int]:
     if format == "pcm":
         return np.frombuffer(data, np.int16), 24000
-    raw = {"format": "mulaw", "options": {"sample_rate": "8000"}} if format == "mulaw" else {}
+    raw = {"format": format, "options": {"sample_rate": "8000"}} if format in ("mulaw", "alaw") else {}
     with av.open(io.BytesIO(data), **raw) as container:
         frames = list(container.decode(audio=0))
     return np.concatenate([frame.to_ndarray()[0] for frame in frames]), frames[0].sample_rate

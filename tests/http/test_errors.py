@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import socket
 import threading
 
@@ -121,7 +122,7 @@ def test_a_fault_of_ours_shows_nothing_private(stage, monkeypatch, caplog):
 def test_the_description_matches_the_routes(stage):
     document = stage.call("/openapi.json").json
     for path, operations in document["paths"].items():
-        allowed = stage.call(path.format(name="x"), method="PUT").headers["Allow"].lower().split(",")
+        allowed = stage.call(re.sub("{.*}", "x", path), method="PUT").headers["Allow"].lower().split(",")
         assert set(allowed) - {"head"} == set(operations)
     schemas = document["components"]["schemas"]
     defaults = {name: field.get("default") for name, field in schemas["Options"]["properties"].items()}

@@ -113,7 +113,7 @@ def test_server_sent_events(client, limit, text, reason):
 
 @pytest.mark.parametrize(
     "mistake",
-    [{"input": "..."}, {"input": 5}, {"voice": "nobody"}, {"response_format": "ogg"}, {"stream_format": ["sse"]}],
+    [{"input": " \n"}, {"input": 5}, {"voice": "nobody"}, {"response_format": "ogg"}, {"stream_format": ["sse"]}],
     ids=str,
 )
 def test_a_mistake_names_openais_field(client, mistake):

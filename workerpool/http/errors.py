@@ -1,14 +1,10 @@
 """Whatever goes wrong, as the one JSON shape."""
 
-import logging
-import traceback
-
 import msgspec
 from aiohttp import hdrs, web
 
 from workerpool.errors import InvalidRequest, TTSError
-
-log = logging.getLogger("workerpool")
+from workerpool.session import service
 
 
 class NotFound(InvalidRequest):
@@ -37,16 +33,11 @@ class Failure(msgspec.Struct):
 def explain(error: Exception, request_id: str) -> TTSError:
     """The error as the caller is told it."""
     match error:
-        case TTSError():
-            return error
         case web.HTTPNotFound():
             return NotFound("There is no such route. /openapi.json lists them.")
         case web.HTTPMethodNotAllowed():
             return WrongMethod(f"This route takes {' or '.join(sorted(error.allowed_methods))}.")
-    # The exception's own message may quote the user's text.
-    trace = "".join(traceback.format_tb(error.__traceback__))
-    log.error("request=%s met an unexpected %s\n%s", request_id, type(error).__name__, trace)
-    return TTSError(f"The server met a fault of its own. Its log has the details under request {request_id}.")
+    return service.explain(error, request_id)
 
 
 def drop_tracebacks(error: BaseException | None) -> None:

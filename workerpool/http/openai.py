@@ -1,9 +1,9 @@
-"""OpenAI's speech API, and its list of models."""
+"""OpenAI's speech API."""
 
 import contextlib
+import functools
 import math
 from collections.abc import AsyncIterator, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,12 +11,14 @@ from aiohttp import web
 
 from workerpool.errors import InvalidRequest, TTSError
 from workerpool.http.bodies import continue_later
-from workerpool.http.errors import json_reply, problem_of
+from workerpool.http.errors import problem_of
 from workerpool.http.fields import read_json
 from workerpool.http.front import CALL, FRONT
 from workerpool.http.replies import send_audio, send_stream
+from workerpool.messages import Capabilities
 from workerpool.options import Options
 from workerpool.pool import Request
+from workerpool.session.compatible import adapter_option, prepare_piece, refuse_other_voice
 from workerpool.units import FRAME_SAMPLES
 
 routes = web.RouteTableDef()
@@ -25,14 +27,15 @@ THEIR_NAMES = {"text": "input", "format": "response_format"}
 STREAM_FORMATS = ("audio", "sse")
 
 
-def options_of(body: Mapping[str, Any], default_format: str) -> dict[str, Any]:
+def options_of(body: Mapping[str, Any], default_format: str, model: Capabilities | None) -> dict[str, Any]:
     """OpenAI's fields as our options. The ones that mean nothing here are dropped."""
     given = {name: value for name, value in body.items() if value is not None}
     values = {"format": default_format} | {name: given[name] for name in Options.__struct_fields__ if name in given}
     values |= {ours: given[theirs] for ours, theirs in THEIR_NAMES.items() if theirs in given}
     if isinstance(voice := given.get("voice"), dict) and voice.keys() == {"id"}:
-        values["voice"] = voice["id"]
-    return values
+        values["voice"] = given["voice"] = voice["id"]
+    refuse_other_voice(given)
+    return adapter_option(given.get("model"), model) | values
 
 
 @contextlib.contextmanager
@@ -48,20 +51,21 @@ def in_their_names() -> Iterator[None]:
 
 @routes.post("/v1/audio/speech", expect_handler=continue_later)
 async def speech(request: web.Request) -> web.StreamResponse:
-    front, (values, stream_format) = request.app[FRONT], _speech_of(await read_json(request))
+    front = request.app[FRONT]
+    values, stream_format = _speech_of(await read_json(request), front.pool.model)
     with in_their_names():
-        async with front.speaking(values, request[CALL]) as takes:
+        async with front.speaking(values, request[CALL], functools.partial(prepare_piece, front)) as takes:
             if stream_format == "sse":
                 events = _events(takes[0], front.encoded(takes[0]))
                 return await send_stream(request, takes[0], events, "text/event-stream")
             return await send_audio(request, takes)
 
 
-def _speech_of(body: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+def _speech_of(body: Mapping[str, Any], model: Capabilities | None) -> tuple[dict[str, Any], str]:
     """The options and the `stream_format`. The rest of the body is not kept while the request runs."""
     if (stream_format := body.get("stream_format") or "audio") not in STREAM_FORMATS:
         raise InvalidRequest("Bad value for stream_format: use audio or sse.", param="stream_format")
-    values = options_of(body, "mp3")
+    values = options_of(body, "mp3", model)
     if stream_format == "sse" or values.get("response") == "json":
         values["stream"] = stream_format == "sse"
     # A streamed FLAC has no length in its header, and libsndfile cannot read such a file.
@@ -93,20 +97,3 @@ def _done(take: Request) -> bytes:
 
 def _event(kind: str, **fields: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode({"type": kind, **fields})
-
-
-@routes.get("/v1/models")
-async def models(request: web.Request) -> web.Response:
-    model = {"id": _model_id(request), "object": "model", "created": 0, "owned_by": "workerpool"}
-    return json_reply({"object": "list", "data": [model]})
-
-
-@routes.get("/v1/audio/models")
-async def audio_models(request: web.Request) -> web.Response:
-    return json_reply({"models": [{"id": _model_id(request)}]})
-
-
-def _model_id(request: web.Request) -> str:
-    """A folder's place on the server is not the caller's business."""
-    model = request.app[FRONT].pool.settings.model
-    return Path(model).name if model.startswith(("/", "~", ".")) or model.count("/") > 1 else model

@@ -1,25 +1,36 @@
 """GET /openapi.json, from the types that check requests and make replies."""
 
 import functools
-import importlib.metadata
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, get_args, get_type_hints
 
 import msgspec
 from aiohttp import web
 
 from workerpool.audio.formats import FORMATS
+from workerpool.http.elevenlabs.options import DEFAULT_FORMAT, OUR_OPTIONS, OUTPUT_FORMATS
+from workerpool.http.elevenlabs.speech import TimedSpeech
+from workerpool.http.elevenlabs.voices import ElevenLabsVoice, ElevenLabsVoices
 from workerpool.http.errors import Failure, json_reply
 from workerpool.http.openai import STREAM_FORMATS, THEIR_NAMES
 from workerpool.http.replies import Takes
+from workerpool.http.requests import CancelledRequest, LiveRequests
 from workerpool.http.voices import UPLOAD_FIELDS, AddedVoice, Voices
 from workerpool.options import Options
 from workerpool.pool.pool import Health
 from workerpool.pool.preview import Preview
+from workerpool.version import __version__
 
 routes = web.RouteTableDef()
 
 Schema = dict[str, Any]
 
+_TYPES = (
+    *(Options, Takes, Preview, Health, AddedVoice, Voices, Failure),
+    *(TimedSpeech, ElevenLabsVoices, LiveRequests, CancelledRequest),
+)
+_REFERENCE = "#/components/schemas/{name}"
+_MODEL: Schema = {"description": "An adapter's name picks it. Any other value means the base model."}
 _STRING: Schema = {"type": "string"}
 _BINARY: Schema = {"type": "string", "contentMediaType": "application/octet-stream"}
 _OBJECT: Schema = {"type": "object"}
@@ -43,57 +54,96 @@ async def openapi(_: web.Request) -> web.Response:
 
 @functools.cache
 def _document() -> Schema:
-    types = Options, Takes, Preview, Health, AddedVoice, Voices, Failure
-    (options, takes, preview, health, voice, voices, failure), schemas = msgspec.json.schema_components(
-        types, ref_template="#/components/schemas/{name}"
-    )
+    _, schemas = msgspec.json.schema_components(_TYPES, ref_template=_REFERENCE)
     fields = schemas["Options"]["properties"]
     schemas["Options"]["additionalProperties"] = False
     schemas["Speech"] = _speech(fields)
-
-    def operation(summary: str, reply: dict[str, Schema], body: dict[str, Schema] | None = None, **more: Any) -> Schema:
-        responses = {"200": _described("Done.", reply), "default": _described("An error.", _json(failure))}
-        request = {"requestBody": _described("", body)} if body else {}
-        return {"summary": summary, "responses": responses, **request, **more}
-
-    audio = {format.content_type: _BINARY for format in FORMATS.values()} | _json(takes)
-    forms = dict.fromkeys(("application/json", "application/x-www-form-urlencoded", "multipart/form-data"), options)
-    query = [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
-    bodies = forms | {"text/plain": _STRING}
-    tts = operation("Speak a text or a script", audio, bodies, parameters=query)
-    script = operation("Show who would say what, and make no audio", _json(preview), bodies, parameters=query)
-    speech = operation(
-        "OpenAI's speech API", audio | {"text/event-stream": _STRING}, _json({"$ref": "#/components/schemas/Speech"})
-    )
-    headers = {name: {"schema": {"type": kind}, "description": text} for name, (kind, text) in _HEADERS.items()}
-    tts["responses"]["200"]["headers"] = speech["responses"]["200"]["headers"] = headers
-    socket = operation("A WebSocket: text in as it is written, audio out", {})
-    socket["responses"] = {"101": {"description": "Send session.config."}, "default": socket["responses"]["default"]}
-    parts = dict.fromkeys(UPLOAD_FIELDS, _STRING) | {"audio_sample": _BINARY, "replace": _REPLACE}
-    upload = {"multipart/form-data": _OBJECT | {"properties": parts, "required": UPLOAD_FIELDS}}
-    name = {"name": "name", "in": "path", "required": True, "schema": _STRING}
+    keys = {
+        "key": {"type": "http", "scheme": "bearer"},
+        "xi-api-key": {"type": "apiKey", "in": "header", "name": "xi-api-key"},
+    }
     return {
         "openapi": "3.1.0",
-        "info": {"title": "workerpool", "version": _version()},
-        "security": [{"key": []}, {}],
-        "paths": {
-            "/tts": {"post": tts},
-            "/v1/audio/script": {"post": script},
-            "/v1/audio/speech": {"post": speech},
-            "/v1/audio/speech/stream": {"get": socket},
-            "/v1/audio/voices": {
-                "get": operation("List the voices", _json(voices)),
-                "post": operation("Add or replace a voice", _json(voice), upload),
-            },
-            "/v1/audio/voices/{name}": {"delete": operation("Remove a voice", _json(_OBJECT), parameters=[name])},
-            "/v1/models": {"get": operation("The model, as OpenAI lists it", _json(_OBJECT))},
-            "/v1/audio/models": {"get": operation("The model, as Open WebUI asks for it", _json(_OBJECT))},
-            "/health": {"get": operation("The queue and the workers", _json(health), security=[])},
-            "/ready": {"get": operation("200 when a worker can take work, else 503", _json(_OBJECT), security=[])},
-            "/metrics": {"get": operation("Prometheus metrics", {"text/plain": _STRING})},
-            "/openapi.json": {"get": operation("This description", _json(_OBJECT))},
+        "info": {"title": "workerpool", "version": __version__},
+        "security": [*({name: []} for name in keys), {}],
+        "paths": _speech_paths(fields) | _elevenlabs_paths(fields) | _other_paths(),
+        "components": {"schemas": schemas, "securitySchemes": keys},
+    }
+
+
+def _speech_paths(fields: dict[str, Schema]) -> Schema:
+    audio = _audio(get_args(get_type_hints(Options)["format"])) | _json_of(Takes)
+    options = _reference("Options")
+    forms = dict.fromkeys(("application/json", "application/x-www-form-urlencoded", "multipart/form-data"), options)
+    bodies, query = forms | {"text/plain": _STRING}, _query(**fields)
+    tts = _operation("Speak a text or a script", audio, bodies, parameters=query)
+    script = _operation("Show who would say what, and make no audio", _json_of(Preview), bodies, parameters=query)
+    speech = _operation("OpenAI's speech API", audio | {"text/event-stream": _STRING}, _json(_reference("Speech")))
+    headers = {name: {"schema": {"type": kind}, "description": text} for name, (kind, text) in _HEADERS.items()}
+    tts["responses"]["200"]["headers"] = speech["responses"]["200"]["headers"] = headers
+    return {
+        "/tts": {"post": tts},
+        "/v1/audio/script": {"post": script},
+        "/v1/audio/speech": {"post": speech},
+        "/v1/audio/speech/stream": _socket("text in as it is written, audio out", "session.config"),
+        "/v1/realtime": _socket("OpenAI Realtime, for speech only", "response.create", _query(model=_MODEL)),
+    }
+
+
+def _elevenlabs_paths(fields: dict[str, Schema]) -> Schema:
+    ours, voice = {name: fields[name] for name in OUR_OPTIONS}, _in_path("voice_id")
+    settings = {"type": ["object", "null"], "properties": {"speed": fields["speed"]}}
+    properties = {"text": fields["text"], "model_id": _MODEL, "voice_settings": settings, **ours}
+    body = _json(_OBJECT | {"properties": properties, "required": ["text"]})
+    parameters = voice + _query(output_format={"enum": list(OUTPUT_FORMATS), "default": DEFAULT_FORMAT})
+    audio = _audio(encoding.format for encoding in OUTPUT_FORMATS.values())
+    lines = {"application/x-ndjson": _reference(TimedSpeech.__name__)}
+    switch = {"type": "boolean", "default": False}
+    handshake = parameters + _query(model_id=_MODEL, auto_mode=switch, sync_alignment=switch, **ours)
+    filters = _query(search=_STRING, voice_ids={"type": "array", "items": _STRING})
+    voices = {"get": _operation("ElevenLabs: list the voices", _json_of(ElevenLabsVoices), parameters=filters)}
+
+    def post(summary: str, reply: dict[str, Schema]) -> Schema:
+        return {"post": _operation(f"ElevenLabs: {summary}", reply, body, parameters=parameters)}
+
+    speech = "/v1/text-to-speech/{voice_id}"
+    return {
+        speech: post("a whole file", audio),
+        f"{speech}/stream": post("audio as it is made", audio),
+        f"{speech}/with-timestamps": post("a whole file, with each character's time", _json_of(TimedSpeech)),
+        f"{speech}/stream/with-timestamps": post("audio and times as they are made, an object a line", lines),
+        f"{speech}/stream-input": _socket("ElevenLabs, one text in pieces", "text", handshake),
+        f"{speech}/multi-stream-input": _socket("ElevenLabs, several texts", "text and context_id", handshake),
+        "/v1/voices": voices,
+        "/v2/voices": voices,
+        "/v1/voices/{voice_id}": {
+            "get": _operation("ElevenLabs: one voice", _json_of(ElevenLabsVoice), parameters=voice)
         },
-        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+    }
+
+
+def _other_paths() -> Schema:
+    parts = dict.fromkeys(UPLOAD_FIELDS, _STRING) | {"audio_sample": _BINARY, "replace": _REPLACE}
+    upload = {"multipart/form-data": _OBJECT | {"properties": parts, "required": UPLOAD_FIELDS}}
+    models = "The model and its adapters, as OpenAI lists them, or as ElevenLabs does if xi-api-key is sent"
+    return {
+        "/v1/audio/voices": {
+            "get": _operation("List the voices", _json_of(Voices)),
+            "post": _operation("Add or replace a voice", _json_of(AddedVoice), upload),
+        },
+        "/v1/audio/voices/{name}": {
+            "delete": _operation("Remove a voice", _json(_OBJECT), parameters=_in_path("name"))
+        },
+        "/v1/models": {"get": _operation(models, _json({"type": ["object", "array"]}))},
+        "/v1/audio/models": {"get": _operation("The same, as Open WebUI asks for them", _json(_OBJECT))},
+        "/v1/requests": {"get": _operation("The caller's requests that have not ended", _json_of(LiveRequests))},
+        "/v1/requests/{id}": {
+            "delete": _operation("Cancel a request", _json_of(CancelledRequest), parameters=_in_path("id"))
+        },
+        "/health": {"get": _operation("The queue and the workers", _json_of(Health), security=[])},
+        "/ready": {"get": _operation("200 when a worker can take work, else 503", _json(_OBJECT), security=[])},
+        "/metrics": {"get": _operation("Prometheus metrics", {"text/plain": _STRING})},
+        "/openapi.json": {"get": _operation("This description", _json(_OBJECT))},
     }
 
 
@@ -102,7 +152,8 @@ def _speech(options: dict[str, Schema]) -> Schema:
     fields["stream"] = {"type": "boolean", "description": "Send audio as it is made. Default: true, except for flac."}
     fields["response_format"] = fields["response_format"] | {"default": "mp3"}
     fields["stream_format"] = {"enum": STREAM_FORMATS, "default": "audio"}
-    fields["model"] = fields["instructions"] = {"description": "Accepted, with no effect."}
+    fields["model"] = _MODEL
+    fields["instructions"] = {"description": "Accepted, with no effect."}
     return _OBJECT | {"properties": fields, "required": ["input"]}
 
 
@@ -114,8 +165,35 @@ def _described(description: str, content: dict[str, Schema]) -> Schema:
     return {"description": description, "content": {kind: {"schema": schema} for kind, schema in content.items()}}
 
 
-def _version() -> str:
-    try:
-        return importlib.metadata.version("vibevoice-workerpool")
-    except importlib.metadata.PackageNotFoundError:  # Run from a checkout.
-        return "unknown"
+def _operation(summary: str, reply: dict[str, Schema], body: dict[str, Schema] | None = None, **more: Any) -> Schema:
+    responses = {"200": _described("Done.", reply), "default": _described("An error.", _json_of(Failure))}
+    request = {"requestBody": _described("", body)} if body else {}
+    return {"summary": summary, "responses": responses, **request, **more}
+
+
+def _socket(summary: str, first_message: str, parameters: Sequence[Schema] = ()) -> Schema:
+    responses = {
+        "101": {"description": f"Send {first_message}."},
+        "default": _described("An error.", _json_of(Failure)),
+    }
+    return {"get": {"summary": f"A WebSocket: {summary}", "responses": responses, "parameters": parameters}}
+
+
+def _query(**fields: Schema) -> list[Schema]:
+    return [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
+
+
+def _in_path(name: str) -> list[Schema]:
+    return [{"name": name, "in": "path", "required": True, "schema": _STRING}]
+
+
+def _audio(formats: Iterable[str]) -> dict[str, Schema]:
+    return {FORMATS[name].content_type: _BINARY for name in formats}
+
+
+def _reference(name: str) -> Schema:
+    return {"$ref": _REFERENCE.format(name=name)}
+
+
+def _json_of(kind: type) -> dict[str, Schema]:
+    return _json(_reference(kind.__name__))

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import tempfile
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, BinaryIO, Literal, cast
 
@@ -65,15 +65,20 @@ class _Saved:
             yield chunk
 
 
-async def send_audio(request: web.Request, takes: list[Request]) -> web.StreamResponse:
-    """In the way that the options ask for."""
+async def send_audio(
+    request: web.Request, takes: list[Request], document: Callable[[], msgspec.Struct] | None = None
+) -> web.StreamResponse:
+    """In the way that the options ask for, or in a JSON `document` whose first field is left empty for the audio."""
     front, prepared = request.app[FRONT], takes[0].prepared
     if prepared.options.stream:
         return await send_stream(request, takes[0], front.encoded(takes[0]), prepared.encoding.content_type)
     with contextlib.ExitStack() as files:
         saved = [await _save(front, take, files) for take in takes]
         stats = _stats(saved)
-        if prepared.options.response == "json":
+        if document:
+            content_type = "application/json"
+            size, chunks = await front.quick.run(_in_document, saved, document)
+        elif prepared.options.response == "json":
             content_type = "application/json"
             long = prepared.text_bytes > LONG_TEXT  # The audio is made, so this takes a lane that refuses nobody.
             as_json = functools.partial(_as_json, saved, stats, [*request[CALL].warnings, *prepared.warnings])
@@ -124,10 +129,19 @@ async def _save(front: Front, take: Request, files: contextlib.ExitStack) -> _Sa
 
 
 def _as_json(saved: list[_Saved], stats: Stats, warnings: list[str]) -> tuple[int, Iterable[bytes]]:
-    """The document's size and pieces. It is encoded with empty audio, which is then filled in from the files."""
     takes = [Take(b"", s.take.seed, s.seconds, s.take.finish_reason, s.take.captions) for s in saved]
-    hollow = msgspec.json.encode(Takes(saved[0].take.request_id, takes, stats, warnings))
-    opening = b'{"audio":"'  # No string holds this, as its quotes would be escaped.
+    return _filled(Takes(saved[0].take.request_id, takes, stats, warnings), "audio", saved)
+
+
+def _in_document(saved: list[_Saved], document: Callable[[], msgspec.Struct]) -> tuple[int, Iterable[bytes]]:
+    made = document()
+    return _filled(made, made.__struct_fields__[0], saved)
+
+
+def _filled(document: msgspec.Struct, field: str, saved: list[_Saved]) -> tuple[int, Iterable[bytes]]:
+    """The document's size and pieces. It is encoded with empty audio, which is then filled in from the files."""
+    hollow = msgspec.json.encode(document)
+    opening = b'{"%b":"' % field.encode()  # No string holds this, as its quotes would be escaped.
     head, *tails = hollow.split(opening)
 
     def pieces() -> Iterator[bytes]:
