@@ -14,7 +14,7 @@ from workerpool.text.joining import join_lines
 from workerpool.text.labels import Form, Label, Voices, Who, disarm_turn, possible_label, who_is
 from workerpool.text.markup import without_markup
 from workerpool.text.pauses import PAUSE_TAG, pause_seconds
-from workerpool.text.speakers import find_labels, key_of, may_be_speaker
+from workerpool.text.speakers import find_labels, key_of, labels_and_names, may_be_speaker
 
 VoiceOption = str | list[str] | dict[str, str] | None
 
@@ -90,6 +90,11 @@ def first_speaker(labels: list[Label | None], voices: Voices) -> tuple[Who, str]
     # With no label to go by, a mapping of names lends its first voice.
     named = isinstance(voices, Mapping) and 1 not in voices
     return next((who for who in voices if isinstance(who, str)), 1) if named else 1, "Speaker 1"
+
+
+def labels_in(text: str, *, normalize: bool) -> tuple[list[str], list[str]]:
+    """A text's labels, and the names that would be labels if `voice` mapped them."""
+    return labels_and_names(without_markup(text, [], normalize=normalize).split("\n"))
 
 
 def is_speakable(text: str, voices: Voices | None = None) -> bool:

@@ -50,6 +50,19 @@ def find_labels(lines: list[str], voices: Voices) -> tuple[list[Label | None], l
     ]
 
 
+def labels_and_names(lines: list[str]) -> tuple[list[str], list[str]]:
+    """The labels that hold with no voices given, and the names that a mapping would make labels."""
+    possible = [label for line in lines if (label := possible_label(line, []))]
+    counts = Counter(label.who for label in possible)
+    found = [label for label in possible if label.is_certain([]) or may_be_speaker(label, counts[label.who])]
+    found = [label for label in found if label.form is not Form.BRACKETS or label.is_certain([])] or found
+    first: dict[Who, Label] = {}
+    for label in found + _repeated_bare_names(lines):
+        first.setdefault(label.who, label)
+    labels = [label.shown for label in first.values() if label.is_certain([])]
+    return labels, [label.shown for label in first.values() if not label.is_certain([])][:_MAX_LISTED]
+
+
 def may_be_speaker(name: Label, lines: int) -> bool:
     """Whether words that start this many lines look like somebody's name."""
     return (name.is_like_a_name if lines > 1 else name.is_proper_name) and not _REMARK.match(str(name.who))
