@@ -10,6 +10,9 @@ from workerpool.text.markup import without_markup
 from workerpool.text.script import first_speaker
 from workerpool.text.speakers import find_labels
 
+_FEW_LABELS = 3
+_MAX_PARAGRAPHS_A_TURN = 4  # On average, in a script of names.
+
 
 class Casting(NamedTuple):
     parts: list[tuple[Who, Block]]  # With the labels taken out.
@@ -38,15 +41,19 @@ def _lines(text: str, voices: Voices, *, normalize: bool) -> list[str]:
 
 
 def _is_script(paragraphs: list[list[str]], labels: list[Label | None], voices: Voices) -> bool:
-    """It is one if the caller mapped a label, if labels start most paragraphs, or if it opens with one and has more."""
+    """The more the caller's voices fit the labels, the less of the text they need to cover."""
     found = list(filter(None, labels))
     if not found or isinstance(voices, Mapping):
         return any(label.who in voices for label in found)
     lines = [line for paragraph in paragraphs for line in paragraph]
     opens_with_label = not any(map(ends_a_sentence, lines[: labels.index(found[0])]))
-    if opens_with_label and (len(found) > 1 or len(paragraphs) < 3):
-        return isinstance(found[0].who, int) or 10 * len(found) >= len(paragraphs)
-    return len(found) > 1 and 2 * len(found) > len(paragraphs)
+    if isinstance(found[0].who, int):
+        fits_voices = len(voices) > 1 and len({label.who for label in found}) > 1
+        if fits_voices or (opens_with_label and (found[0].who < 2 or len(found) > 1)):
+            return True
+    elif len(found) > _FEW_LABELS and len(paragraphs) <= len(found) * _MAX_PARAGRAPHS_A_TURN:
+        return True
+    return (opens_with_label or len(found) > 1) and 2 * len(found) > len(paragraphs)
 
 
 def _cast_script(book: Manuscript, voices: Voices) -> Casting:

@@ -15,6 +15,8 @@ _TITLE = regex.compile(
 _PAGE = regex.compile(r"(?<=[^\s.])[\s.·…,]++(?:\d{1,4}|[ivxl]{1,6})\s*$")
 _MAX_STRAYS = 2  # Short blocks in a row, such as `CHAPTER   PAGE`, that name no heading.
 _STRAY_CHARS = 80
+_OPENING_ENTRIES = 2
+_COLUMN_HEADS = {"", "page", "chapter", "chapterpage", "chappage"}
 
 _Key = str | tuple[bool, int]  # A title, or whether it is a part and its number.
 
@@ -57,13 +59,19 @@ def _list_at(blocks: list[Block], start: int, last_seen: dict[_Key, int]) -> tup
             break  # The text has reached the first heading that the list names.
         found = _entries(text, at, last_seen)
         if found or (title and block.is_link):
-            opening = opening or (found[0] if found else set())
+            opening = opening or set(found[0] if found else ())
+            if entries < _OPENING_ENTRIES:  # The text may lack the very first.
+                opening |= {key for entry in found[:_OPENING_ENTRIES] for key in entry if isinstance(key, str)}
             keys += (key for entry in found for key in entry)
             end, entries, links = at + 1, entries + len(found), links + block.is_link * len(found)
         elif not title or len(text) > _STRAY_CHARS or at - max(end, start + 1) >= _MAX_STRAYS:
             break
     # With no title above them, `Book 1` and `Chapter 1` in a row are the real headings.
-    is_list = title or links >= 3 or (entries >= 3 and {(False, 1), (False, 2), (False, 3)} <= set(keys))
+    is_list = (
+        (title and (end > start + 2 or entries > 1))
+        or links >= 3
+        or (entries >= 3 and {(False, 1), (False, 2), (False, 3)} <= set(keys))
+    )
     return (end, keys) if is_list else (start, [])
 
 
@@ -92,4 +100,4 @@ def _keys(text: str) -> set[_Key]:
     keys: set[_Key] = {title_key(heading.title if heading and heading.value else text)}
     if heading and heading.value:
         keys.add((heading.is_part, heading.value))
-    return keys - {""}
+    return keys - _COLUMN_HEADS

@@ -94,7 +94,7 @@ def in_words(text: str, numerals: set[int], bare_word: str = "") -> str:
     With no word before it, a Roman numeral must be among `numerals`, since `C.` may be an initial.
     """
     heading = numbered(text)
-    if not heading or not (heading.word or (heading.is_roman and heading.value in numerals)):
+    if not heading or not heading.number or not (heading.word or (heading.is_roman and heading.value in numerals)):
         return text
     word = heading.word.capitalize() or ("" if heading.title else bare_word)
     start = f"{word} {heading.number}".strip()

@@ -26,6 +26,7 @@ class Block(NamedTuple):
     level: int = 0  # Of a heading, from 1. It is 0 where the format has no levels.
     is_link: bool = False  # Its words lead to another place in the book.
     is_set_apart: bool = False  # Several blank lines stand above it.
+    opens_file: bool = False
 
 
 class Markup(Enum):

@@ -21,6 +21,8 @@ def with_chapters(blocks: list[Block], listed: Counter[str]) -> list[Block]:
     if any(block.kind is Kind.CHAPTER for block in blocks):
         return _with_opening_headings(blocks)
     starts = _by_level(blocks) or _by_wording(blocks, listed) or _by_layout(blocks)
+    if not starts:
+        return _by_file(blocks)
     marked: list[Block] = []
     subtitle = -1
     for at, block in enumerate(blocks):
@@ -66,14 +68,15 @@ def _by_wording(blocks: list[Block], listed: Counter[str]) -> set[int]:
         # Where chapters are so named, a bare number starts a section of one.
         bare = {at: heading for at, heading in numbers.items() if _may_be_bare_heading(heading, blocks, at, listed)}
         starts |= _in_sequence(bare) if len(bare) > 1 else set()
-    unmet = listed.copy()
-    for at, block in short.items():
-        key = title_key(numbers[at].title if at in numbers else block.text)
-        is_subtitle = at - 1 in starts and at not in numbers and _is_subtitle(blocks[at - 1], block, listed)
-        is_listed = unmet[key] > 0 and block.text.lstrip()[:1] not in "\"'“\u2018"
-        if is_listed:
-            unmet[key] -= 1
-        if (is_listed or is_named_section(block.text)) and not is_subtitle:
+    subtitles = {at for at in short if at - 1 in starts and _is_subtitle(blocks[at - 1], blocks[at], listed)}
+    keys = {at: title_key(numbers[at].title if at in numbers else block.text) for at, block in short.items()}
+    # Each listed title starts one chapter, at the likeliest of the blocks that have its words.
+    unmet = listed - Counter(keys[at] for at in starts | subtitles)
+    for at in sorted(short.keys() - starts - subtitles, key=lambda at: (not blocks[at].is_set_apart, at)):
+        if unmet[keys[at]] > 0 and blocks[at].text.lstrip()[:1] not in "\"'“\u2018":
+            unmet[keys[at]] -= 1
+            starts.add(at)
+        elif is_named_section(blocks[at].text):
             starts.add(at)
     return starts
 
@@ -86,6 +89,15 @@ def _by_layout(blocks: list[Block]) -> set[int]:
         if (block.is_set_apart or at == 0) and _is_like_a_title(block.text) and block.text.isupper()
     }
     return starts if len(starts) > 1 else set()
+
+
+def _by_file(blocks: list[Block]) -> list[Block]:
+    marked: list[Block] = []
+    files = 0
+    for block in blocks:
+        files += block.opens_file
+        marked += [Block(Kind.CHAPTER, f"Section {files}"), block] if block.opens_file else [block]
+    return marked if files > 1 else blocks
 
 
 def _in_sequence(headings: dict[int, Numbered]) -> set[int]:

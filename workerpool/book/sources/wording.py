@@ -16,7 +16,9 @@ _NOTE_MARK = regex.compile(
     regex.VERBOSE,
 )
 # What is left of italics that run over several paragraphs, and the stars that stand for words left out.
-_STRAY_MARKS = regex.compile(r"(?=[_*])(?:(?<![^\W_])_++|_++(?![^\W_])|\*(?: \*)++)")
+_STRAY_MARKS = regex.compile(
+    r"""(?=[_*])(?:(?<![^\W_])_++|(?<=\d)_(?=\p{L})|_++(?![^\W_])|\*(?: \*)++|(?<=[.!?"] )\*(?!\S))"""
+)
 _TYPED_DASH = regex.compile(r"(?<!-)--++(?!>)")
 _NO_STOP = regex.compile(r"""[\p{L}\p{M}\p{N}][)\]"']{0,4}\Z""", regex.REVERSE)
 _BRACES = str.maketrans("{}", "()")

@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Iterator, Mapping
 
 import regex
-from bs4 import BeautifulSoup, CData, NavigableString, ParserRejectedMarkup, Tag, UnusualUsageWarning
+from bs4 import BeautifulSoup, ParserRejectedMarkup, Tag, UnusualUsageWarning
+from bs4.element import CData, NavigableString
 
 from workerpool.book.sources.manuscript import Block, Kind, Manuscript, Reason
 from workerpool.errors import InvalidRequest
@@ -51,7 +52,10 @@ def meanings(tag: Tag) -> set[str]:
 
 def read_page(book: Manuscript, page: BeautifulSoup, chapters: Mapping[str, str]) -> None:
     """Add the page's blocks to the book. `chapters` has the title of each anchor at which one starts."""
+    start = len(book.blocks)
     _PageReader(book, chapters).read(page)
+    if start < len(book.blocks):
+        book.blocks[start] = book.blocks[start]._replace(opens_file=True)
 
 
 class _PageReader:
@@ -91,7 +95,7 @@ class _PageReader:
         return False
 
     def _skip(self, tag: Tag, reason: Reason) -> None:
-        self._book.skip(reason, tag.get_text(" ", types=(NavigableString, type(tag.string))) or attribute(tag, "alt"))
+        self._book.skip(reason, tag.get_text(" ") or attribute(tag, "alt"))
         if reason in (Reason.LICENCE, Reason.CONTENTS):
             self._end_block()
         else:
