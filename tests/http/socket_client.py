@@ -8,6 +8,7 @@ import json
 import aiohttp
 
 COMMIT, DONE, CANCEL = {"type": "input.commit"}, {"type": "input.done"}, {"type": "input.cancel"}
+CLOSE = {"type": "session.close"}
 
 
 def config(**options):
@@ -21,10 +22,10 @@ def text(piece):
 class Client:
     """A WebSocket client for tests that are not themselves async."""
 
-    def __init__(self, server):
+    def __init__(self, server, path="/v1/audio/speech/stream"):
         self._run = (runner := asyncio.Runner()).run
         self._exits = contextlib.AsyncExitStack()
-        self._runner, self._url = runner, f"{server.url}/v1/audio/speech/stream"
+        self._runner, self._url = runner, server.url + path
 
     def __enter__(self):
         async def connect():

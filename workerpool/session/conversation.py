@@ -102,7 +102,7 @@ class Conversation(abc.ABC, Generic[Message]):
         done, _ = await asyncio.wait(
             events, timeout=IDLE_SECONDS if draining else None, return_when=asyncio.FIRST_COMPLETED
         )
-        if done or self._is_busy(audio_bytes):
+        if done or self._is_busy(audio_bytes) or self.service.pool.status == "stopped":
             return
         for session in self.sessions:
             if (reply := session.open_reply) and (reply.between_sentences or reply.abandoned):

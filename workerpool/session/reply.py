@@ -5,6 +5,7 @@ import collections
 import contextlib
 from collections.abc import Iterator
 
+from workerpool import pool
 from workerpool.session.config import Config
 from workerpool.text.breaks import sentence_ends
 
@@ -16,6 +17,7 @@ class Reply:
 
     def __init__(self, config: Config) -> None:
         self.config = config
+        self.playback: pool.Listener | None = None  # Set when its turn comes. The pool holds one place for it.
         self.complete = self.committed = False
         self.owes_audio = False  # The client is waiting for the server, though it may have more text to send.
         self.abandoned = False  # No more of its text will be spoken.

@@ -33,13 +33,17 @@ class Sentence:
     def submit(self, prepared: Prepared) -> Request:
         """Queue it now, or raise."""
         call = self.call
-        [request] = call.account.submit(prepared, call.id, call.arrived, call.traceparent, in_session=True)
+        [request] = call.account.submit(
+            prepared, call.id, call.arrived, call.traceparent, in_session=True, listener=self.reply.playback
+        )
         self.request, call.accepted = request, True
         return request
 
     async def submit_when_room(self, prepared: Prepared, *, final: bool = True) -> Request:
         call = self.call
-        request = await call.account.submit_when_room(prepared, call.id, call.arrived, call.traceparent, final=final)
+        request = await call.account.submit_when_room(
+            prepared, call.id, call.arrived, call.traceparent, final=final, listener=self.reply.playback
+        )
         self.request, call.accepted = request, True
         return request
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import collections
+import contextlib
 from collections.abc import Collection
 
+from workerpool import pool
 from workerpool.errors import TooLarge
 from workerpool.options import MAX_TEXT_BYTES
 from workerpool.session.by_sentence import SentenceSpeaker
@@ -121,18 +123,23 @@ class Session:
 
     async def _speak_all(self) -> None:
         while self.replies:
-            await self._speak(reply := self.replies[0])
-            await asyncio.sleep(0)  # The listener itself may have dropped the reply, which cancels this task.
-            self.replies.popleft()
-            if reply.committed:
-                await self._listener.reply_ended(reply)
+            # Some clients commit each sentence. To the pool, replies that follow on with the same options are one.
+            options = self.replies[0].config.values
+            with contextlib.closing(pool.Listener()) as playback:
+                while self.replies and self.replies[0].config.values == options:
+                    await self._speak(self.replies[0], playback)
         if self.closing and not self.cut_off:
             self.closed = True
             await self._listener.closed()
 
-    async def _speak(self, reply: Reply) -> None:
+    async def _speak(self, reply: Reply, playback: pool.Listener) -> None:
+        reply.playback = playback
         speaker = IncrementalSpeaker if reply.config.incremental else SentenceSpeaker
         await speaker(self._service, self._call, self.player, reply).speak()
         reply.abandoned = True
         while not reply.all_taken:  # A reply that failed or met `max_seconds` still ends at its commit.
             await reply.take(slices=64)
+        await asyncio.sleep(0)  # The listener itself may have dropped the reply, which cancels this task.
+        self.replies.popleft()
+        if reply.committed:
+            await self._listener.reply_ended(reply)

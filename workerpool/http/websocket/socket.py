@@ -61,11 +61,15 @@ class Socket(Conversation[str | bytes]):
             )
         self.front.check_open()
         connection_of(self._request).admit = self._inbox.admit
-        await self._socket.prepare(self._request)
-        with self.front.working():
-            code = await self._converse()
-        await self._socket.close(code=code)
-        return self._socket
+        try:
+            await self._socket.prepare(self._request)
+            with self.front.working():
+                code = await self._converse()
+            await self._socket.close(code=code)
+            return self._socket
+        finally:
+            # Its sessions refer back to it, so half a large message would wait for the garbage collector.
+            del self._request, self._socket, self._inbox
 
     async def send(self, message: Mapping[str, object]) -> None:
         """Bytes in it become base64."""
