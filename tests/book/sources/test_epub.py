@@ -67,19 +67,31 @@ def test_a_lost_anchor_is_found_by_its_title_or_reported():
         ('<p>It<a href="n.xhtml#n"><sup>1</sup></a> is <a href="#m">[2]</a>so.</p>', ["It is so."], {"note marks": 2}),
         ('<p>See <a href="#c">3</a>: 10<sup>3</sup>, 1<sup>st</sup>.</p>', ["See 3: 10^3, 1st."], {}),
         ('<p><img alt="T"/>he end.<img alt="A map"/></p>', ["The end."], {"pictures": 1}),
-        ('<figure><img/><figcaption>A map</figcaption></figure>', ["A map."], {"pictures": 1}),
+        ("<figure><img/><figcaption>A map</figcaption></figure>", ["A map."], {"pictures": 1}),
         ('<p hidden="">No.</p><p>Yes.</p><!-- no --><script/><p>Too.</p>', ["Yes.", "Too."], {"hidden text": 1}),
-        ('<div class="stanza"><div>One<span class="lnum">5</span></div><div>two</div></div>', ["One two."], {"line numbers": 1}),
+        (
+            '<div class="stanza"><div>One<span class="lnum">5</span></div><div>two</div></div>',
+            ["One two."],
+            {"line numbers": 1},
+        ),
         ('<section epub:type="colophon"><p>Set in type.</p></section><p>Hi.</p>', ["Hi."], {"licence and imprint": 1}),
         ("<table><tr><td>Suez</td> <td> 7 days</td></tr><tr><td>Goa</td></tr></table>", ["Suez, 7 days.", "Goa."], {}),
-        ("<p>R&D&nbsp;caf&eacute; <i>un</i>shut<p>hy&shy;phen<br/><br/>Next", ["R&D café unshut.", "hyphen.", "Next."], {}),
+        (
+            "<p>R&D&nbsp;caf&eacute; <i>un</i>shut<p>hy&shy;phen<br/><br/>Next",
+            ["R&D café unshut.", "hyphen.", "Next."],
+            {},
+        ),
         ("<p>Type &lt;b&gt; or [pause 5s] or *x*.</p>", ["Type <b> or [pause 5s] or *x*."], {}),
         ("<font>" * 3000 + "Deep.", ["Deep."], {}),
-        ('<h2>Contents</h2><p><a href="#a">Go</a></p><p><a href="#b">On</a></p><p>Hi.</p>', ["Hi."], {"contents list": 1}),
+        (
+            '<h2>Contents</h2><p><a href="#a">Go</a></p><p><a href="#b">On</a></p><p>Hi.</p>',
+            ["Hi."],
+            {"contents list": 1},
+        ),
         ("<h2>Contents</h2><p>Two cups.</p>", ["Contents.", "Two cups."], {}),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",
-)  # fmt: skip
+)
 def test_what_is_spoken_and_what_is_reported(body, said, unsaid):
     book = read_epub({"a.xhtml": body})
     assert (texts(book), skipped(book)) == (said, unsaid)
@@ -94,10 +106,14 @@ def test_a_skipped_page_does_not_name_the_next_file():
     ("media_type", "data", "cover"),
     [
         ("image/png", PNG, Cover(PNG, "image/png")),
-        ("image/svg+xml", b'<svg><image href="data:;base64,%s"/></svg>' % base64.b64encode(PNG), Cover(PNG, "image/png")),
+        (
+            "image/svg+xml",
+            b'<svg><image href="data:;base64,%s"/></svg>' % base64.b64encode(PNG),
+            Cover(PNG, "image/png"),
+        ),
         ("image/svg+xml", b"<svg><rect/></svg>", None),
     ],
-)  # fmt: skip
+)
 def test_cover(media_type, data, cover):
     files = epub_files(ONE_PAGE, manifest=f'<item id="art" href="art" media-type="{media_type}"/>')
     book = read(zipped(files | {"OPS/art": data}))
@@ -128,12 +144,15 @@ def test_obfuscated_fonts_are_not_drm():
         (bytes(60) + b"BOOKMOBI", "Kindle"),
         (zipped({"word/document.xml": "<a/>"}), "not an EPUB"),
         (zipped(epub_files(ONE_PAGE))[:-40], "cut short"),
-        (zipped({name: data for name, data in epub_files(ONE_PAGE).items() if "a.x" not in name}), "lacks 'OPS/a.xhtml'"),
+        (
+            zipped({name: data for name, data in epub_files(ONE_PAGE).items() if "a.x" not in name}),
+            "lacks 'OPS/a.xhtml'",
+        ),
         (zipped(epub_files({"a.xhtml": "<img/>"})), "nothing to say"),
         (b"<html>404</html>", "not an EPUB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
-)  # fmt: skip
+)
 def test_a_refusal_is_one_line_that_names_the_cause(content, cause):
     with pytest.raises(InvalidRequest, match=f"book.epub: .*{cause}") as refusal:
         read(content, name="book.epub")

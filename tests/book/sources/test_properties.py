@@ -89,8 +89,16 @@ def test_an_edit_changes_only_the_pieces_of_its_paragraph(form):
 def test_the_server_takes_each_piece_as_it_is_in_one_voice():
     bits = [
         *("Speaker 2:", "[Speaker 3]", "[S1]", "<v Mara>", "speaker 1 (sad):", "**Speaker 4:**", "[2]:", "Note:", "- "),
-        *("[pause 99s]", '[{"speaker": "2", "text": "Hi."}]', '[{"speaker":', "Voice input:", "word", "Go.", "a " * 240),
-    ]  # fmt: skip
+        *(
+            "[pause 99s]",
+            '[{"speaker": "2", "text": "Hi."}]',
+            '[{"speaker":',
+            "Voice input:",
+            "word",
+            "Go.",
+            "a " * 240,
+        ),
+    ]
     rng = random.Random(0)
     paragraphs = [" ".join(rng.choices(bits, k=rng.randint(1, 6))) for _ in range(400)]
     book = read_epub({"a.xhtml": "".join(f"<p>She read.</p><p>{html.escape(text)}</p>" for text in paragraphs)})

@@ -120,11 +120,15 @@ def test_two_books_in_one_file_each_lose_their_wrapper():
         ("THE RAIN", "\nTHE SUN", ["THE RAIN", "THE SUN"]),
         ("Chapitre I", "Chapitre II", ["Chapitre 1", "Chapitre 2"]),
         ("第一章 雨", "第二章 晴", ["第一章 雨", "第二章 晴"]),
-        ("Chapter 1\nChapter 2\nChapter 3\n\nChapter 1\n\nSo.\n\nChapter 2", "Chapter 3", ["Chapter 1", "Chapter 2", "Chapter 3"]),
+        (
+            "Chapter 1\nChapter 2\nChapter 3\n\nChapter 1\n\nSo.\n\nChapter 2",
+            "Chapter 3",
+            ["Chapter 1", "Chapter 2", "Chapter 3"],
+        ),
         ("1. Eggs", "2. Milk", ["book"]),
         ("Chapter 3 was hard.", "Part one, she thought, was over.", ["book"]),
     ],
-)  # fmt: skip
+)
 def test_headings(first, second, expected):
     assert titles(read(f"{first}\n\nIt fell.\n\n{second}\n\nIt shone.\n")) == expected
 
@@ -139,11 +143,10 @@ def test_a_text_with_no_blank_lines():
 
 
 def test_page_numbers_inside_sentences_are_not_chapters():
-    book = read("It fell on\n\n1\n\nthe town and\n\n2\n\nthe sea.\n\n3\n\nIn 1851 it shone.")
-    assert (texts(book), skipped(book)) == (
-        ["It fell on the town and the sea.", "In 1851 it shone."],
-        {"page numbers": 3},
-    )
+    line = "and the rain fell on all of the boats that lay in the harbour"
+    book = read(f"Then {line}\n\n1\n\n{line}\n\n2\n\n{line}.\n\n3\n\nIn 1851 it shone.")
+    assert texts(book) == [f"Then {line} {line} {line}.", "In 1851 it shone."]
+    assert skipped(book) == {"page numbers": 3}
 
 
 def test_a_long_opening_is_a_chapter_of_its_own():
@@ -196,6 +199,12 @@ def test_a_speaker_keeps_the_voice_in_a_chapter_of_their_own():
     assert (pieces(book)[1].text, pieces(book)[1].pause) == ("Hi.", 5)
 
 
+def test_a_name_under_a_heading_is_a_label_and_not_its_title():
+    book = read("SCENE I\n\nMARA\n\nHi.\n\nSCENE II\n\nFINN\n\nYes.\n\nSCENE III\nMara: so", {"Mara": "a", "Finn": "b"})
+    assert titles(book) == ["Scene 1", "Scene 2", "Scene 3"]
+    assert heard(book)[1::2] == [("a", "Hi."), ("b", "Yes."), ("a", "so.")]
+
+
 def test_a_script_may_have_many_speakers_and_leave_them_without_voices():
     book = read("\n".join(f"Speaker {number}: Hi." for number in range(1, 7)), "a")
     assert [speaker.voice for speaker in book.speakers] == ["a", None, None, None, None, None]
@@ -216,9 +225,12 @@ def test_a_mistyped_name_is_refused():
     ("quoted", "said"),
     [
         ("Speaker 2: Stop. [pause 5s] Now.", ["Speaker 2, Stop. [pause 5s] Now."]),
-        ("Note: wet paint.\n\nWanted: a cook.\n\nReward: none.", ["Note: wet paint.", "Wanted: a cook.", "Reward: none."]),
+        (
+            "Note: wet paint.\n\nWanted: a cook.\n\nReward: none.",
+            ["Note: wet paint.", "Wanted: a cook.", "Reward: none."],
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_label_quoted_in_prose_changes_no_voice(voice, quoted, said):
     book = read(f"She read it.\n\n{quoted}\n\nShe left.\n\nIt rained.", voice)
     assert heard(book) == [("a", text) for text in ["She read it.", *said, "She left.", "It rained."]]

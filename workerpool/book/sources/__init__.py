@@ -7,6 +7,7 @@ import regex
 from workerpool.book.document import Book
 from workerpool.book.sources import markdown, xhtml
 from workerpool.book.sources.archive import MAX_ARCHIVE_MIB, MAX_TEXT_MIB
+from workerpool.book.sources.casting import with_names_as_labels
 from workerpool.book.sources.chapters import make_chapters
 from workerpool.book.sources.contents import remove_contents
 from workerpool.book.sources.epub import read_epub
@@ -42,7 +43,7 @@ def read_book(path: Path, voice: VoiceOption = None, *, encoding: str | None = N
         book.title = _one_line(book.title or path.stem)
         remove_wrapper(book)
         listed = remove_contents(book)
-        book.blocks = with_chapters(book.blocks, listed)
+        book.blocks = with_chapters(with_names_as_labels(book.blocks, voices), listed)
         chapters, speakers = make_chapters(book, voices)
     except OSError as error:
         raise InvalidRequest(f"Cannot read {path}: {error.strerror}.") from None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from workerpool.book.sources.manuscript import Block, Kind, Manuscript, Markup, ends_a_sentence
 from workerpool.text.cleaning import has_words
-from workerpool.text.labels import Label, Voices, Who
+from workerpool.text.labels import MAX_LABEL_CHARS, Label, Voices, Who, label_of
 from workerpool.text.markup import without_markup
 from workerpool.text.script import first_speaker
 from workerpool.text.speakers import find_labels
@@ -18,6 +18,18 @@ class Casting(NamedTuple):
     parts: list[tuple[Who, Block]]  # With the labels taken out.
     labelled: dict[Who, str]  # Each speaker as shown, in order of first appearance.
     is_script: bool
+
+
+def with_names_as_labels(blocks: list[Block], voices: Voices) -> list[Block]:
+    """A speaker's name above a speech looks like a heading, and must not be taken for one."""
+
+    def is_name(block: Block) -> bool:
+        is_bare_line = len(block.text) < MAX_LABEL_CHARS and not {":", "\n"} & set(block.text)
+        return block.kind is not Kind.CHAPTER and is_bare_line and _is_whole_label(block.text, voices)
+
+    if len(voices) < 2:
+        return blocks
+    return [Block(Kind.PARAGRAPH, f"{block.text}:") if is_name(block) else block for block in blocks]
 
 
 def cast_blocks(book: Manuscript, voices: Voices) -> Casting:
@@ -33,6 +45,11 @@ def cast_blocks(book: Manuscript, voices: Voices) -> Casting:
         )
     who, shown = first_speaker([], voices)
     return Casting([(who, block) for block in book.blocks], {who: shown}, is_script=False)
+
+
+def _is_whole_label(text: str, voices: Voices) -> bool:
+    label = label_of(f"{text}:", voices)
+    return label is not None and label.end > len(text)
 
 
 def _lines(text: str, voices: Voices, *, normalize: bool) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from workerpool.book.document import Chapter, Piece
 from workerpool.book.sources.casting import Casting, cast_blocks
 from workerpool.book.sources.headings import in_words, is_chapter, is_part, numbered, title_key
-from workerpool.book.sources.manuscript import Block, Kind, Manuscript, Markup, ends_a_sentence
+from workerpool.book.sources.manuscript import Block, Kind, Manuscript, Markup, Reason, ends_a_sentence
 from workerpool.book.sources.wording import disarmed, spoken, with_stop
 from workerpool.errors import InvalidRequest
 from workerpool.text.breaks import split_turn
@@ -46,7 +46,8 @@ def make_chapters(book: Manuscript, voices: Voices) -> tuple[list[Chapter], list
     casting = cast_blocks(book, voices)
     sections = _joined(_sections(book, casting), book.title)
     if not sections:
-        raise InvalidRequest("There is nothing to say in it. If its pages are pictures, it needs OCR first.")
+        has_pictures = Reason.PICTURE in book.skipped
+        raise InvalidRequest("There is nothing to say in it." + " Pictures of pages need OCR first." * has_pictures)
     speaking = {speech.who for section in sections for speech in section.speeches}
     cast, unused = cast_of(casting.labelled, speaking, voices)
     book.warnings += unused

@@ -13,6 +13,7 @@ from workerpool.text.cleaning import has_words, visible
 _WIDEST_WRAP = 120
 _FULL_LINE = 55  # Text is seldom wrapped narrower.
 _PARAGRAPH = regex.compile(r"(?P<gap>\n*+)(?P<lines>(?:[^\n]++\n?)++)")
+_GOES_ON = regex.compile(r" *+\p{Ll}")
 _PICTURE = regex.compile(r"\[(?:Illustration|Picture|Image)(?:[:.](?:[^\[\]]|\[[^\[\]]{0,99}\]){0,1500}+)?\]")
 _PAGE_MARK = regex.compile(
     r"""\[(?:Pg|[Pp]age)\.?[ ]?(?:\d{1,4}|[ivxlc]{1,7})\]
@@ -35,6 +36,7 @@ def read_plain(text: str) -> Manuscript:
             if lines.strip():
                 book.blocks.append(Block(kind, lines, is_set_apart=place == 0 and len(paragraph["gap"]) > 1))
     _remove_page_numbers(book)
+    book.blocks = list(_rejoined(book.blocks))
     return book
 
 
@@ -58,7 +60,8 @@ def _ends_a_paragraph(line: str, following: str, width: int, *, is_first: bool, 
         return True
     if is_first and _is_heading(line):
         # The last line may be the chapter's title, or the rest of it.
-        return len(line) < _FULL_LINE and (not is_last or _is_heading(following) or ends_a_sentence(following))
+        is_title = is_last and not (_is_heading(following) or ends_a_sentence(following) or ":" in following)
+        return len(line) < _FULL_LINE and not is_title
     if not ends_a_sentence(line):
         return False
     had_room = len(line) + len(following.split()[0]) < min(_FULL_LINE, 0.75 * width)
@@ -78,17 +81,20 @@ def _remove_page_numbers(book: Manuscript) -> None:
     """Numbers on their own lines count pages, not chapters, if several of them fall inside a sentence."""
     blocks = book.blocks
     numbers = {at for at, block in enumerate(blocks) if regex.fullmatch(r" *\d{1,4}", block.text)}
-    inside = {at for at in numbers if 0 < at < len(blocks) - 1 and blocks[at + 1].text.lstrip()[:1].islower()}
+    inside = {at for at in numbers if 0 < at < len(blocks) - 1 and _GOES_ON.match(blocks[at + 1].text)}
     inside = {at for at in inside if not ends_a_sentence(blocks[at - 1].text)}
     if len(inside) < max(2, len(numbers) / 4):
         return
-    book.blocks = []
-    for at, block in enumerate(blocks):
-        if at in numbers:
-            book.skip(Reason.PAGE_NUMBER, block.text)
-        elif at - 1 in inside and book.blocks:
-            book.blocks[-1] = book.blocks[-1]._replace(
-                kind=Kind.PARAGRAPH, text=f"{book.blocks[-1].text}\n{block.text}"
-            )
-        else:
-            book.blocks.append(block)
+    for at in sorted(numbers):
+        book.skip(Reason.PAGE_NUMBER, blocks[at].text)
+    book.blocks = [block for at, block in enumerate(blocks) if at not in numbers]
+
+
+def _rejoined(blocks: list[Block]) -> Iterator[Block]:
+    """A page's end, a picture or double spacing may leave a blank line inside a sentence."""
+    start = 0
+    for at, (block, following) in enumerate(pairwise([*blocks, Block(Kind.SCENE_BREAK)]), 1):
+        is_cut_short = len(block.text) > _FULL_LINE and not ends_a_sentence(block.text)
+        if not (is_cut_short and block.kind is Kind.PARAGRAPH and _GOES_ON.match(following.text)):
+            yield blocks[start]._replace(text="\n".join(part.text for part in blocks[start:at]))
+            start = at
