@@ -73,6 +73,14 @@ def test_whole_and_streamed_speech(family):
         assert runs(b"".join(speak(GEORGE, text=TEXT, output_format="pcm_24000"))) == [("a", TEXT)]
 
 
+def test_the_sdks_socket(family):
+    client, voice = family
+    speech = client.text_to_speech
+    speech._ws_base_url = speech._ws_base_url.replace("wss:", "ws:")  # The SDK always asks for TLS.
+    pieces = iter(["Dr. Lee i", "s in. Go", " on!"])
+    assert runs(b"".join(speech.convert_realtime(voice, text=pieces, output_format="pcm_24000"))) == [("b", TEXT)]
+
+
 @pytest.mark.parametrize("streamed", [False, True])
 def test_each_sentence_is_timed_by_the_model(family, streamed):
     (client, voice), text = family, "**Dr. Lee** is in. [pause 1s] Go on! 😀 Yes"

@@ -214,7 +214,7 @@ their_messages = st.fixed_dictionaries(
 )
 
 
-@fuzz
+@settings(fuzz, max_examples=120)
 @given(
     st.sampled_from(["stream-input", "multi-stream-input"]),
     st.fixed_dictionaries({"output_format": their_formats, "auto_mode": st.booleans()}),
