@@ -1,5 +1,8 @@
 """/v1/realtime, on a worker that says only what the test tells it to."""
 
+import asyncio
+import threading
+
 import pytest
 from msgspec.structs import replace
 
@@ -8,6 +11,7 @@ from tests.http.stage import FRAME, UPGRADE, Stage, problem
 from tests.pool.puppets import LONG_FORM
 from tests.session.clients import cancel, create, realtime, responses, update
 from tests.support import until
+from workerpool.http.realtime import RealtimeSocket
 from workerpool.messages import Failed, Job
 
 
@@ -159,3 +163,22 @@ def test_responses_that_follow_on_are_one_listener_to_the_pool(monkeypatch):
         responses(client, 3)
         until(lambda: all(listener.closed for listener in listeners))
     assert [listeners.index(listener) for listener in listeners] == [0, 0, 0, 3]
+
+
+def test_a_cancel_does_not_cut_the_ending_of_the_response_before_it(eager, monkeypatch):
+    send, caught_up = RealtimeSocket.send, threading.Event()
+
+    async def send_to_a_slow_reader(socket, message):
+        await send(socket, message)
+        if message["type"] == "response.output_audio.done":
+            await asyncio.to_thread(caught_up.wait, 60)
+
+    monkeypatch.setattr(RealtimeSocket, "send", send_to_a_slow_reader)
+    with realtime(eager) as client:
+        client.send(create("One.", context=1))
+        client.until("response.output_audio.done")
+        client.send(create("Two.", context=2))
+        client.send(cancel(client.until("response.created")[-1]))
+        assert responses(client, 1)[2]["status"] == "cancelled"
+        caught_up.set()
+        assert responses(client, 1)[1]["status"] == "completed"

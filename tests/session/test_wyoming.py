@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import socket
 
 import pytest
@@ -10,7 +11,6 @@ from wyoming.info import Describe, Info, SelectProgram
 from wyoming.ping import Ping
 from wyoming.tts import Synthesize, SynthesizeChunk, SynthesizeStart, SynthesizeStop, SynthesizeVoice
 
-from tests.audio.models import REALTIME
 from tests.http.stage import FRAME, Stage
 from tests.session.clients import WyomingClient, payload, streamed, types
 from tests.support import free_port, until
@@ -130,11 +130,14 @@ def test_the_limits_on_connections_and_silence():
         assert "No message came" in next(iter(silent)).data["text"]
 
 
-def test_an_official_voice_is_listed_under_its_language(tmp_path):
-    with staged(capabilities=REALTIME, voices=tmp_path) as stage, WyomingClient(stage.wyoming) as client:
+def test_a_voice_is_listed_under_the_language_in_its_name(tmp_path, tones):
+    names = "jp-ken", "in-sam", "de-anna", "my-own"
+    for name in names:
+        shutil.copy(tones / "a.wav", tmp_path / f"{name}.wav")
+    with staged(voices=tmp_path) as stage, WyomingClient(stage.wyoming) as client:
         client.send(Describe())
         languages = {voice.name: voice.languages for voice in Info.from_event(client.until("info")[0]).tts[0].voices}
-    assert [languages[name] for name in ("en-Emma_woman", "in-Samuel_man", "jp-Spk0_man")] == [["en"], ["en"], ["ja"]]
+    assert [languages[name] for name in names] == [["ja"], ["en"], ["de"], ["en", "zh"]]
 
 
 def test_no_list_of_voices_is_given_while_the_model_loads():

@@ -82,8 +82,9 @@ class Session:
         """Whether it waits or is being spoken."""
         if reply not in self.replies:
             return
-        if reply is self.replies[0]:
-            self._stop()
+        if reply.playback and self.speaking:  # Before its turn, the task may still be ending the reply before it.
+            self.speaking.cancel()
+            self.speaking = None
         self.replies.remove(reply)
         self._start()
 
@@ -97,11 +98,6 @@ class Session:
         self._joiner = SurrogateJoiner()
         while self.replies:
             self.drop(self.replies[-1])
-
-    def _stop(self) -> None:
-        if self.speaking:
-            self.speaking.cancel()
-        self.speaking = None
 
     def _takes_no_reply(self) -> bool:
         """A client that kept beginning replies would hold up a drain for ever."""
