@@ -144,6 +144,12 @@ def setting(line):
     return {"[settings]": f"[settings]\n{line}"}
 
 
+def test_named_keys_let_a_front_serve_other_machines(plan, tmp_path):
+    changes = {"api_key_file": "# api_key_file"} | setting('api_keys = "/etc/keys.toml"')
+    assert as_served(plan(BOX, changes, "--out", tmp_path / "out")["front-main"])[1].api_keys == "/etc/keys.toml"
+    assert "SupplementaryGroups=video workerpool-keys\n" in (tmp_path / "out/workerpool-front-main.service").read_text()
+
+
 @pytest.mark.parametrize(
     ("example", "changes", "message"),
     [
@@ -179,6 +185,10 @@ def setting(line):
         (BOX, setting('api_key = "sesame"'), "settings: every user can read"),
         (BOX, setting("workers = 2"), "settings: workers follows from"),
         (BOX, setting("batch_per_worker = 0"), "settings: batch_per_worker: Expected `int` >= 1"),
+        (BOX, setting('api_keys = "keys.toml"'), "settings: api_keys is read on other hosts"),
+        (BOX, setting('lora = ["a=./mine"]'), "settings: lora is read on other hosts"),
+        (BOX, setting("wyoming_port = 10200"), "fronts.main: wyoming_port has no key"),
+        (TWO, {"[proxy]": "[settings]\nwyoming_port = 10200\n[proxy]"}, "settings: two fronts on one host"),
         (BOX, setting("colour = 1"), "settings: Unknown option 'colour'"),
         (BOX, setting('voices = "voices"'), "settings: voices is read on other hosts"),
         (BOX, setting('lexicon = "words.json"'), "settings: lexicon is read on other hosts"),

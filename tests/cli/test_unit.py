@@ -96,6 +96,28 @@ def test_the_service_gets_the_same_settings(unit, monkeypatch, tmp_path):
     assert setting(text, "BindPaths") == [paths["voices"]]
 
 
+def test_named_keys_are_read_in_place_and_reloaded(unit, analyze, monkeypatch):
+    monkeypatch.setattr("grp.getgrnam", {"workerpool-keys": ("workerpool-keys",)}.__getitem__)
+    text = unit("--host", "0.0.0.0", "--api_keys", "/home/ann/tts/keys.toml")
+    assert "workerpool.service" not in analyze(text, "verify")
+    assert setting(text, "ExecReload") == ['/bin/sh -c "kill -HUP $$MAINPID"']
+    assert setting(text, "SupplementaryGroups") == ["workerpool-keys"]
+    assert "/home/ann/tts" in setting(text, "BindReadOnlyPaths")
+    assert setting(unit(), "ExecReload") == []
+    assert main(["unit", "--host", "0.0.0.0", "--api_keys", "/etc/keys.toml", "--wyoming_port", "10200"]) == 2
+
+
+def test_the_service_finds_its_adapters(unit, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("workerpool.cli.systemd.HIDDEN_FOLDERS", [tmp_path])
+    (tmp_path / "mine").mkdir()
+    text = unit("--lora", "a=mine", "--lora", "b=maker/adapter")
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    args = parser.parse_args(shlex.split(setting(text, "ExecStart")[0])[4:])
+    assert settings_from(args, Settings).adapters == {"a": str(tmp_path / "mine"), "b": "maker/adapter"}
+    assert setting(text, "BindReadOnlyPaths") == [str(tmp_path / "mine")]
+
+
 @pytest.mark.parametrize(("present", "named"), [("video render", ["video render"]), ("video", ["video"]), ("", [])])
 def test_it_names_only_the_groups_that_exist(unit, monkeypatch, present, named):
     monkeypatch.setattr("grp.getgrnam", {name: (name,) for name in present.split()}.__getitem__)

@@ -1,3 +1,4 @@
+import re
 import socket
 
 import pytest
@@ -24,7 +25,7 @@ def keyed():
 def test_all_but_probes_and_the_page_need_the_key(keyed):
     for path, operations in keyed.call("/openapi.json", headers=KEY).json["paths"].items():
         for method in operations:
-            reply = keyed.call(path.format(name="x"), method=method.upper())
+            reply = keyed.call(re.sub("{.*}", "x", path), method=method.upper())
             assert reply.status == (200 if path in ("/health", "/ready") else 401)
     assert keyed.call("/").status == 200
     assert keyed.call("/tts", HI, {"Authorization": "bearer sesame"}).status == 200
@@ -51,6 +52,16 @@ def test_the_servers_own_page_is_served_directly_and_behind_a_proxy(keyless):
         {"Origin": "https://tts.example", "Sec-Fetch-Site": "same-origin"},
     ):
         assert keyless.call("/tts", HI, headers).status == 200
+
+
+def test_behind_a_proxy_that_hides_the_host_only_the_pages_own_calls_pass(keyless):
+    proxied = {"Origin": "http://box.lan"}
+    assert keyless.call("/tts", HI, proxied | {"X-Workerpool-Page": "1"}).status == 200
+    script = keyless.call("/static/main.js", headers=proxied)
+    assert (script.status, script.headers["Access-Control-Allow-Origin"]) == (200, None)
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-workerpool-page"}
+    for path in "/tts", "/static/main.js":
+        problem(keyless.call(path, headers=proxied | asking, method="OPTIONS"), 403)
 
 
 def test_an_allowed_origin_can_ask_first_and_read_everything(keyed):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.http.stage import FRAME, Stage, ask, multipart, problem, reply_to
-from tests.keys.team import bearer, team
+from tests.keys.team import Team, bearer
 from tests.support import until
 
 TERMS = {
@@ -24,7 +24,7 @@ ANN, BOB, ROOT, SINGLE, BRIEF = map(bearer, TERMS)
 
 @pytest.fixture(scope="module")
 def stage(tmp_path_factory):
-    with team(tmp_path_factory.mktemp("keys"), TERMS, api_key=("one", "two"), batch_per_worker=8) as stage:
+    with Team(tmp_path_factory.mktemp("keys"), TERMS, api_key=("one", "two"), batch_per_worker=8) as stage:
         yield stage
 
 

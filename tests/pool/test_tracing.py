@@ -65,6 +65,13 @@ def test_a_request_and_its_stages_join_the_callers_trace(collected):
     assert "Private" not in str(collected)
 
 
+def test_a_span_has_the_keys_name_and_not_the_key(collected):
+    with Stage(prompted=False, api_key="sesame") as stage:
+        assert stage.call("/tts", {"text": "Hi."}, {"xi-api-key": "sesame"}).status == 200
+    assert attributes(spans_of(collected)["speech"])["workerpool.key"] == "default"
+    assert "sesame" not in str(collected)
+
+
 def test_a_failure_with_a_malformed_traceparent_gets_a_trace_of_its_own(collected, monkeypatch):
     monkeypatch.setenv("OTEL_SERVICE_NAME", "voice")
     with Stage() as stage:

@@ -102,8 +102,9 @@ async def _until_revoked(request: web.Request, handler: Handler, account: Accoun
         async with account.until_revoked():
             return await handler(request)
     except Unauthorized as error:
-        if (socket := request.get(_SOCKET)) is None:
+        if _SOCKET not in request:
             raise
+        socket = request[_SOCKET]
         await socket.close(code=WSCloseCode.POLICY_VIOLATION, message=error.message.encode())
         return socket
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from workerpool.errors import AtCapacity, LimitReached, QueueFull, TooLarge, TTSError, Unauthorized
 from workerpool.keys.allowance import Allowance
 from workerpool.keys.file import Terms
-from workerpool.pool import Pool, Prepared, Request
+from workerpool.pool import Listener, Pool, Prepared, Request
 
 POLL_SECONDS = 0.02
 _REVOKED = "The key has been revoked. Ask for a new one."
@@ -30,12 +31,12 @@ class Account:
     def submit(
         self,
         prepared: Prepared,
-        request_id: str | None = None,
-        arrived: float | None = None,
-        traceparent: str | None = None,
+        request_id: str,
+        arrived: float,
+        traceparent: str | None,
         *,
         in_session: bool = False,
-        final: bool = True,
+        listener: Listener | None = None,
     ) -> list[Request]:
         """Queue the takes at once, or refuse and charge nothing. `in_session` is for a socket's text."""
         characters = _characters_of(prepared)
@@ -43,40 +44,41 @@ class Account:
         if self._next_for_request.locked() or self._is_at_request_limit():
             limit = self.terms.concurrent_requests
             raise LimitReached(f"This key is at its limit of concurrent requests ({limit}). Try again when one ends.")
-        takes = self._submit(prepared, request_id, arrived, traceparent, in_session=in_session, final=final)
-        self._charge(characters)
+        takes = self._submit(
+            prepared, request_id, arrived, traceparent, in_session=in_session, final=True, listener=listener
+        )
+        self._allowance.take(characters)
+        self._pool.metrics.charged(self.name, characters)
         return takes
 
     async def submit_when_room(
         self,
         prepared: Prepared,
-        request_id: str | None = None,
-        arrived: float | None = None,
-        traceparent: str | None = None,
+        request_id: str,
+        arrived: float,
+        traceparent: str | None,
         *,
         final: bool = True,
+        listener: Listener | None = None,
     ) -> Request:
         """Queue a socket's text, which its client cannot send again. It waits for the key's limits and the queue."""
-        await self.spend(_characters_of(prepared))
-        while True:
-            async with self._next_for_request:
-                while self._is_at_request_limit():  # noqa: ASYNC110 - a reload can also end the wait
-                    await asyncio.sleep(POLL_SECONDS)
-                try:
-                    return self._submit(prepared, request_id, arrived, traceparent, in_session=True, final=final)[0]
-                except AtCapacity:  # It asked for priority=live, and so for a quick answer.
-                    raise
-                except QueueFull:
-                    pass
-            await self._pool.wait_for_room()
+        submit = functools.partial(
+            self._submit, prepared, request_id, arrived, traceparent, in_session=True, final=final, listener=listener
+        )
+        await self._take_when_allowed(characters := _characters_of(prepared))
+        try:
+            while not (takes := await self._submit_in_turn(submit)):
+                await self._pool.wait_for_room(prepared, self.name)
+        except BaseException:  # It was refused, or its caller interrupted it.
+            self._allowance.take(-characters)
+            raise
+        self._pool.metrics.charged(self.name, characters)
+        return takes[0]
 
     async def spend(self, characters: int) -> None:
-        """Wait until the key may have this many more characters spoken, and charge them."""
-        async with self._next_for_characters:
-            # A socket's text is accepted work, and a drain should not wait minutes for it.
-            while self._allowance.seconds_until(characters) and self._pool.status not in ("draining", "stopped"):  # noqa: ASYNC110
-                await asyncio.sleep(POLL_SECONDS)
-            self._charge(characters)
+        """Wait until the key may add this many characters to a request, and charge them."""
+        await self._take_when_allowed(characters)
+        self._pool.metrics.charged(self.name, characters)
 
     def refused(self, request_id: str, error: TTSError) -> None:
         """Log and count work that never reached the queue."""
@@ -111,15 +113,36 @@ class Account:
                 raise Unauthorized(_REVOKED) from None
             raise
 
+    async def _take_when_allowed(self, characters: int) -> None:
+        async with self._next_for_characters:
+            while self._allowance.seconds_until(characters):
+                if self._pool.status in ("draining", "stopped"):
+                    break  # A socket's text is accepted work, and a drain should not wait minutes for it.
+                await asyncio.sleep(POLL_SECONDS)
+            self._allowance.take(characters)
+
+    async def _submit_in_turn(self, submit: Callable[[], list[Request]]) -> list[Request]:
+        """Empty if the queue is full."""
+        async with self._next_for_request:
+            while self._is_at_request_limit():  # noqa: ASYNC110 - a reload can also end the wait
+                await asyncio.sleep(POLL_SECONDS)
+            try:
+                return submit()
+            except AtCapacity:  # It asked for priority=live, and so for a quick answer.
+                raise
+            except QueueFull:
+                return []
+
     def _submit(
         self,
         prepared: Prepared,
-        request_id: str | None,
-        arrived: float | None,
+        request_id: str,
+        arrived: float,
         traceparent: str | None,
         *,
         in_session: bool,
         final: bool,
+        listener: Listener | None,
     ) -> list[Request]:
         if self._revoked:
             raise Unauthorized(_REVOKED)
@@ -132,6 +155,7 @@ class Account:
             in_session=in_session,
             patient=in_session,
             final=final,
+            listener=listener,
         )
 
     def _check_characters(self, characters: int, *, in_session: bool) -> None:
@@ -148,10 +172,6 @@ class Account:
         if (limit := self.terms.concurrent_requests) is None:
             return False
         return len({request.request_id for request in self._pool.requests() if request.owner == self.name}) >= limit
-
-    def _charge(self, characters: int) -> None:
-        self._allowance.take(characters)
-        self._pool.metrics.charged(self.name, characters)
 
 
 def _characters_of(prepared: Prepared) -> int:

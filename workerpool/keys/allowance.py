@@ -23,6 +23,7 @@ class Allowance:
         return max(0, 60 * excess / self._per_minute)
 
     def take(self, characters: int) -> None:
+        """A negative number gives them back."""
         self._refill()
         self._used += characters
 
