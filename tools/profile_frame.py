@@ -8,7 +8,6 @@ import contextlib
 import math
 import statistics
 from collections import Counter
-from pathlib import Path
 
 from workerpool.engine.runtime.host import tune_environment
 
@@ -17,11 +16,13 @@ tune_environment(sharers=1)
 # ruff: noqa: E402
 import torch
 
-from tests.engine.rig import Rig
 from workerpool.engine.check import timing
 from workerpool.engine.check.timing import PROMPT
 from workerpool.engine.families.family import Family
 from workerpool.engine.runtime.device import wait_for
+from workerpool.engine.runtime.load import load_vibevoice
+from workerpool.messages import Start
+from workerpool.settings import Settings
 
 LONG_PROMPT = 8000  # Positions of a long script's prompt.
 PARTS = "language", "lower", "upper", "head", "decoder", "semantic"
@@ -53,7 +54,8 @@ def main() -> None:
     parser.add_argument("--operators", action="store_true", help="also print torch's profile of each size, for a GPU")
     args = parser.parse_args()
     settings = {"batch_per_worker": max(8, *args.rows), "quantize": args.quantize, "no_compile": args.no_compile}
-    family = Rig(args.model, Path(), device=args.device, **settings).family
+    start = Start(Settings.checked(model=args.model, **settings), "direct", args.device, sharers=1)
+    family = load_vibevoice(start, lambda *_: None).family
     frames, limit = timing.period(family), timing.Limit.measure(family, family.capabilities.steps)
     size, flop, bandwidth, speed = limit
     print(f"A frame reads {size / 1e9:.2f} GB of weights, and takes {flop / 1e9:.1f} GFLOP a request.")

@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from workerpool.settings import Settings, Solver
+from workerpool.units import FRAME_SECONDS
 
 Role = Literal["direct", "prefill", "decode"]
 Mode = Literal["eager", "compiled", "cuda_graph"]
@@ -75,6 +76,8 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     takes_pieces: bool = False  # Whether a job's text may arrive by `Append`.
     endless: bool = False  # It has random weights, so it always runs to its limit, and that is no fault.
     adapters: tuple[str, ...] = ()  # The names that a job's `lora` may have.
+    digest: str = ""  # Of the weights' content. Stored audio is keyed by it, so it must not change between releases.
+    adapter_digests: tuple[str, ...] = ()  # The same for each of `adapters`.
     prompt_shape: PromptShape | None = None
     own_voice: Voice | None = None  # The default voice, for a model that comes with one.
 
@@ -85,6 +88,26 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     def guard_frames(self, turns: Iterable[Turn]) -> int:
         """The length past which a generation has run away."""
         return SPARE_FRAMES + sum(self.turn_frames(turn.text) for turn in turns)
+
+
+class Pace(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A worker's measured speed: a frame takes `fixed` seconds, and `each` more for each row."""
+
+    fixed: float = 0.0
+    each: float = 0.0
+    per_step: float = 0.0  # The share of that time which one more diffusion step adds.
+    steps: int = 1  # The diffusion steps at which it was measured.
+
+    def seconds(self, rows: float) -> float:
+        return self.fixed + self.each * rows
+
+    def rows_in(self, seconds: float) -> float:
+        return (seconds - self.fixed) / self.each
+
+    def load(self, listeners: int, batch: int, speed: float = 1.0, steps: int | None = None) -> float:
+        """The part of real time that their frames take. More than a batch of listeners take turns."""
+        turns, slowdown = math.ceil(listeners / batch), 1 + self.per_step * ((steps or self.steps) - self.steps)
+        return speed * slowdown * (turns * self.fixed + listeners * self.each) / FRAME_SECONDS
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -126,7 +149,9 @@ class Job(Message, frozen=True, kw_only=True):
     solver: Solver = "ode"
     lora: str | None = None
     check_ending: bool = False  # Whether `is_too_short` applies to it.
-    listener: bool = False  # Somebody plays the audio as it comes.
+    listener: bool = False  # Somebody plays the audio as it comes, and has a place on this worker. See `Hold`.
+    live: bool = False  # The caller asked for that, so under overload it is the last to be let go.
+    arrived: float = 0.0  # When its reply did, on the front's clock. The latest is the first to be let go.
     speed: float = 1.0  # Of that playback.
     buffered_seconds: float = 0.0  # Playback that the listener still has from earlier jobs and pauses.
     final: bool = True  # False if more text will come by `Append`.
@@ -147,11 +172,21 @@ class Cancel(Message, frozen=True):
 
 
 class Pause(Message, frozen=True):
+    """A paused job does not count against the worker's slots."""
+
     id: int
     paused: bool
 
 
-Command = Start | Job | Append | Cancel | Pause
+class Hold(Message, frozen=True):
+    """A job has become a listener's, or batch work."""
+
+    id: int
+    listener: bool
+    buffered_seconds: float
+
+
+Command = Start | Job | Append | Cancel | Pause | Hold
 
 
 # From a worker to the front
@@ -170,6 +205,7 @@ class Ready(Message, frozen=True):
     frame_seconds: float = 0.0  # Measured: one frame for one request.
     batch: int = USUAL_BATCH  # It holds twice as many jobs. An explicit `batch_per_worker` takes its place.
     kernels: tuple[str, ...] = ()  # The Triton kernels in use, or the instruction set of our CPU kernels.
+    pace: Pace = Pace()
 
 
 class CannotStart(Message, frozen=True):
@@ -230,6 +266,7 @@ class Stats(Message, frozen=True):
     kv_total: int = 0
     cache_hits: int = 0
     cache_misses: int = 0
+    pace: Pace | None = None
 
 
 Event = Loading | Ready | CannotStart | Died | Accepted | Admitted | Prefilled | Audio | Finished | Failed | Stats

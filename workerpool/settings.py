@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -13,6 +14,7 @@ from workerpool.errors import SetupError
 
 _SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?) ?([KMGT])(i?)B", re.IGNORECASE)
 _DEVICE = re.compile(r"cpu|mps|cuda(:\d+)?")
+_ADAPTER = re.compile(r"(\w[\w.-]{0,63})=(.+)")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -63,6 +65,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     model: Annotated[str, doc("Hub name or folder, `random` or `random-realtime` for capacity tests, or `piper`.")] = (
         "microsoft/VibeVoice-1.5B"
     )
+    lora: Annotated[
+        tuple[str, ...], doc("`NAME=PATH`: a LoRA adapter's folder or hub name. Repeat it to serve several.")
+    ] = ()
     workers: Annotated[Workers | None, doc("Worker processes. Default: one per device.")] = None
     batch_per_worker: Annotated[
         Count | None, doc("Most jobs that one worker advances in a step. Default: by its speed and memory.")
@@ -113,6 +118,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
         if isinstance(plain.get("memory_per_worker"), int | float):
             plain["memory_per_worker"] = str(plain["memory_per_worker"])
+        if isinstance(lora := plain.get("lora"), Mapping):
+            plain["lora"] = [f"{name}={path}" for name, path in lora.items()]
         return convert_flags(plain, cls)
 
     def __post_init__(self) -> None:
@@ -122,6 +129,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if self.device != "auto" and not all(map(_DEVICE.fullmatch, self.devices)):
             raise _bad("device", f"{self.device!r} is not auto, cpu, mps, cuda:N or a list of those")
         self.memory_budget(device_bytes=1)
+        if self.adapters and self.model == "piper":
+            raise _bad("lora", "Piper takes no adapters; drop it, or serve the VibeVoice model that they are for")
         if not self.spool_bytes:
             raise _bad("spool_quota", f"{self.spool_quota!r} is not a size such as 4GiB")
         if self.ray is not None and not re.fullmatch(r"auto|[\w.:\[\]-]+:\d+", self.ray):
@@ -132,6 +141,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def devices(self) -> list[str]:
         return [device.strip() for device in self.device.split(",")]
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """`lora`, as each name's folder or hub name."""
+        paths: dict[str, str] = {}
+        for given in self.lora:
+            if not (found := _ADAPTER.fullmatch(given)) or _SURROGATE.search(given):
+                raise _bad("lora", f"{given!r} is not NAME=PATH, with a name of letters, digits, dots or dashes")
+            if paths.setdefault(found[1], found[2]) != found[2]:
+                raise _bad("lora", f"two adapters are named {found[1]!r}; give each a name of its own")
+        return paths
 
     @property
     def spool_bytes(self) -> int:

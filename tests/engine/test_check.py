@@ -102,8 +102,8 @@ def shares_one_state(forward, x, state):
     return forward(x, state[:1].expand_as(state))
 
 
-def takes_every_rows_steps_as_the_first(forward, noise, hidden, cfg_scale, steps, most):
-    return forward(noise, hidden, cfg_scale, steps[:1].expand_as(steps), most)
+def takes_every_rows_steps_as_the_first(forward, noise, hidden, cfg_scale, steps):
+    return forward(noise, hidden, cfg_scale, steps[:1].expand_as(steps))
 
 
 def reads_blocks_out_of_order(forward, x, layout, kv):

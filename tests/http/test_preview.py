@@ -18,7 +18,8 @@ ROUTE = "/v1/audio/script"
 def test_it_shows_what_tts_says(daemon):
     body = {"text": "**Ann:** I like *SQL*.\nBo: No.", "voice": "c,b", "lexicon": {"sql": "sequel"}}
     shown = daemon.call(ROUTE, body).json
-    assert shown.keys() == {"turns", "warnings", "estimated_seconds"}
+    assert shown.keys() == {"turns", "warnings", "estimated_seconds", "model"}
+    assert len({turn.pop("voice_digest") for turn in shown["turns"]}) == 2
     assert shown["turns"] == [
         {"speaker": "Ann", "voice": "c", "text": "I like sequel."},
         {"speaker": "Bo", "voice": "b", "text": "No."},
@@ -87,7 +88,9 @@ def test_it_is_described(daemon):
 def test_a_pool_with_no_workers_shows_the_same(daemon, tones, voice):
     body = {"text": "Speaker 1: Hi.\nSpeaker 2: " + "On and on. " * 60, "voice": voice, "lexicon": {"hi": "ho"}}
     preview = Pool(Settings.checked(voices=tones, voice="a")).preview(Options.checked(body))
-    assert msgspec.to_builtins(preview) == daemon.call(ROUTE, body).json
+    loaded = daemon.call(ROUTE, body).json
+    assert loaded.pop("model") and all(turn.pop("voice_digest") for turn in loaded["turns"])
+    assert msgspec.json.decode(msgspec.json.encode(preview)) == loaded
 
 
 def test_with_no_workers_it_does_not_guess_the_realtime_models_spare_voice():

@@ -11,7 +11,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 from filelock import FileLock
@@ -47,7 +47,7 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         if rest[:1] == ["resolve"]:
             self.server.fetched.add((name, rest[-1]))
-            data = files[rest[-1]]
+            data = files[unquote("/".join(rest[2:]))]
             headers = {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": COMMIT}
             if start := int(self.headers.get("Range", "bytes=0-")[6:-1]) * self.server.takes_ranges:
                 headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"

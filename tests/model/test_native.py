@@ -16,9 +16,12 @@ from workerpool.model.diffusion import DiffusionHead
 from workerpool.model.formats import TorchFormat
 from workerpool.model.kernels.matrix import Panels
 from workerpool.model.language import Stack
+from workerpool.model.lora import low_rank
+from workerpool.model.lora.adapter import Adapter, Pair, products
 from workerpool.model.native import NativeCodec, NativeHead, NativeStack
 from workerpool.model.placement import Placement
 from workerpool.model.random import FULL_SIZE, RandomCheckpoint
+from workerpool.model.solver import SOLVERS, schedule_number
 from workerpool.model.weights import Weights
 
 pytestmark = pytest.mark.compiler
@@ -97,6 +100,38 @@ def test_the_language_model_is_right_and_touches_only_its_own_positions(build, l
 
 
 @every_build
+@quickly
+@given(
+    ranks=st.lists(st.lists(st.integers(0, 19), min_size=14, max_size=14), min_size=1, max_size=3),
+    rows=st.lists(st.integers(0, 3), min_size=1, max_size=9),
+    sizes=st.tuples(st.integers(8, 140), st.integers(1, 400)),
+    panels=some_format,
+    team=some_team,
+)
+def test_adapters_are_right_for_any_rank_in_any_layer(build, ranks, rows, sizes, panels, team):
+    hidden, ffn = sizes
+    config = dataclasses.replace(
+        FULL_SIZE.language, hidden=hidden, ffn=ffn, layers=2, heads=6, kv_heads=3, head_size=24
+    )
+    every = (product for index in range(2) for product in products(config, index))
+    layers = [(name, outputs, product.inputs) for product in every for name, outputs in product.outputs.items()]
+
+    def adapter(ranks):
+        chosen = ((*layer, rank) for layer, rank in zip(layers, ranks, strict=True) if rank)
+        return Adapter("", {name: Pair(draw(r, i) / i**0.5, draw(o, r), 0.03) for name, o, i, r in chosen}, {})
+
+    def make(weights):
+        low_rank.attach(stack := Stack(weights, "stack", config, 2), list(map(adapter, ranks)), weights.placement)
+        return stack
+
+    plain, native = both(make, NativeStack, build, panels)
+    (kv, spans), adapters = paged([(5, 1)] * len(rows), 3, 24), torch.tensor(rows) % (1 + len(ranks))
+    x, layout = draw(len(rows), hidden), attention.for_spans(spans, kv)
+    with threads(team):
+        assert error(native(x, layout, kv, adapters) - x, plain(x, layout, kv, adapters) - x) < TOLERANCES[panels]
+
+
+@every_build
 def test_attention_is_right_for_scores_far_apart(build):
     (plain, native), (kv, spans) = stacks(build), paged([(60, 1), (33, 2)], 1, 16)
     kv[:, 0] *= 100
@@ -119,7 +154,7 @@ def test_the_language_model_passes_on_a_nan_to_its_own_row_alone(build):
     panels=some_format,
     team=some_team,
 )
-def test_the_head_is_right_for_rows_with_their_own_steps_and_guidance(build, steps, sizes, panels, team):
+def test_the_head_is_right_for_rows_with_their_own_steps_solver_and_guidance(build, steps, sizes, panels, team):
     hidden, ffn, latent, layers = sizes
     config = dataclasses.replace(
         FULL_SIZE,
@@ -130,11 +165,10 @@ def test_the_head_is_right_for_rows_with_their_own_steps_and_guidance(build, ste
     plain, native = both(lambda weights: DiffusionHead(weights, config), NativeHead, build, panels)
     rows = len(steps)
     inputs = (
-        draw(rows, latent),
+        draw(rows, 1 + max(steps), latent),
         draw(rows, 2, hidden),
         torch.linspace(1, 2, rows),
-        torch.tensor(steps),
-        max(steps),
+        torch.tensor([schedule_number(count, SOLVERS[row % 2]) for row, count in enumerate(steps)]),
     )
     with threads(team):
         assert error(native(*inputs), plain(*inputs)) < TOLERANCES[panels]

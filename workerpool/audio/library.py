@@ -35,6 +35,7 @@ _OFFICIAL = {"rowan": "en-Carter_man", "hazel": "en-Emma_woman", "oak": "en-Davi
 _OFFICIAL_DEFAULT = _OFFICIAL["rowan"]
 _RANDOM_VOICE = "noise"  # The own voice of `--model random-realtime`.
 _MOST_LISTED = 100
+NO_VOICE = Voice("none", digest="none", data=b"", positions=0)  # No voice prompt, as some fine-tunes are trained.
 
 
 class VoiceLibrary:
@@ -74,6 +75,8 @@ class VoiceLibrary:
                 raise found
             if found:
                 self._check(found, kind)
+            elif self.default_name == NO_VOICE.name:
+                self._no_voice()
             else:
                 self._check_built_in(self.default_name, has_other_kind=bool(self._default_files))
         except InvalidRequest as error:
@@ -85,13 +88,15 @@ class VoiceLibrary:
             return sorted(self.names_by_preference())
         return sorted({*self._folders[kind].names(), *(official.BLOB_IDS if kind == "prompt" else _BUNDLED)})
 
+    def own_names(self) -> list[str]:
+        """The user's voices that this model can use."""
+        if self._model and self._model.voices == "bundled":
+            return []
+        return sorted({name for kind in self._kinds for name in self._folders[kind].names()})
+
     def names_by_preference(self) -> list[str]:
         """The default voice, the user's others, and then the built-in ones in casting order."""
-        model = self._model
-        own = sorted({name for kind in self._kinds for name in self._folders[kind].names()})
-        if model and model.voices == "bundled":
-            own = []
-        built_in = self._built_in_names()
+        own, built_in = self.own_names(), self._built_in_names()
         if default := self.default_name:
             first = [default if default in own or self._is_pinned(default) else self._stands_for(default)]
         else:
@@ -105,6 +110,8 @@ class VoiceLibrary:
             if voice := self._stored(name, kind):
                 self._check(voice, kind)
                 return voice
+        if name == NO_VOICE.name:
+            return self._no_voice()
         others = [folder for kind, folder in self._folders.items() if kind not in kinds]
         try:
             self._check_built_in(name, has_other_kind=any(folder.files(name) for folder in others))
@@ -121,6 +128,10 @@ class VoiceLibrary:
         voices = [None if name is None else self.get(name) for name in names]
         if voices and not any(voices):
             voices[0] = self._default()
+        if NO_VOICE in voices:
+            if any(voice not in (None, NO_VOICE) for voice in voices):
+                raise InvalidRequest("The voice 'none' is for all speakers; give it alone.", param="voice")
+            return [NO_VOICE] * len(voices)
         spares = self._spares(taken={voice.digest for voice in voices if voice})
         return [voice or next(spares) for voice in voices]
 
@@ -210,7 +221,7 @@ class VoiceLibrary:
         file = Path(os.path.expanduser(default)).absolute()  # noqa: PTH111 (never raises)
         default = canonical(default)
         kinds = [kind for kind in KINDS if self._folders[kind].files(default)]
-        if not kinds and not self._is_built_in(default):
+        if not kinds and not self._is_built_in(default) and default != NO_VOICE.name:
             if not file.exists():
                 raise InvalidRequest(f"Unknown voice {default[:70]!r}. {self._choices()}")
             return self._load_default_file(file)
@@ -268,6 +279,11 @@ class VoiceLibrary:
         if name in _ALIASES or name in official.BLOB_IDS:
             raise InvalidRequest(f"{name!r} stands for a voice of VibeVoice-Realtime-0.5B, which is another model.")
         raise InvalidRequest(f"Unknown voice {name[:70]!r}.")
+
+    def _no_voice(self) -> Voice:
+        if self._model and self._model.voices != "recordings":
+            raise InvalidRequest(f"This model cannot speak with the voice 'none'. {self._choices()}", param="voice")
+        return NO_VOICE
 
     def _bundled(self, name: str) -> Voice:
         return self._cache.get(BUNDLED_FOLDER / f"{name}.wav", "recording", bundled=True)

@@ -18,7 +18,7 @@ CACHED_POSITIONS = 8192  # Of prefixes that no sequence is using.
 
 @dataclass(eq=False)
 class Prefix:
-    """The start of a prompt, which depends on its voices alone. Any of its users may carry on filling it."""
+    """The start of a prompt, which depends on its voices and adapter alone. Any user may carry on filling it."""
 
     key: Hashable
     lengths: Lengths

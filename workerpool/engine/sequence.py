@@ -36,8 +36,9 @@ class Limits(NamedTuple):
 class Sequence(abc.ABC):
     def __init__(self, job: Job, limits: Limits, tokens: list[int], prefix_lengths: Lengths, latent: int) -> None:
         self.job, self.limits, self.tokens = job, limits, tokens  # The tokens are those after the prefix.
-        # Voices of equal length have equal tokens, so a prefix is known by their content.
-        self.prefix_key: Hashable = tuple(voice.digest for voice in job.voices) or None
+        # Voices of equal length have equal tokens, so a prefix is known by their content, and by the adapter.
+        self.prefix_key: Hashable = (job.lora or None, *(voice.digest for voice in job.voices)) if job.voices else None
+        self.adapter = 0  # The number of its adapter in the model, where 0 is none.
         self.prefix_lengths = prefix_lengths
         self.lengths = [0] * len(prefix_lengths)  # What each branch holds so far.
         self.text, self.slot = "".join(turn.text for turn in job.turns), -1
@@ -50,7 +51,9 @@ class Sequence(abc.ABC):
         self.served_at = 0.0  # When it arrived, or last ran.
         self.underrun_at: float | None = None  # When its listener's buffer runs out. None before its first audio.
         self._random = torch.Generator("cpu").manual_seed(job.seed)
-        self.noises = [torch.randn(latent, generator=self._random).numpy()]  # For its next frames.
+        # A frame draws its start, and with the stochastic solver once more for each step.
+        self._noise_shape = 1 + (job.steps if job.solver == "sde" else 0), latent
+        self.noises = [torch.randn(self._noise_shape, generator=self._random).numpy()]  # For its next frames.
 
     @property
     def state(self) -> State:
@@ -104,7 +107,7 @@ class Sequence(abc.ABC):
     def draw_ahead(self) -> None:
         """The noise for the frame after its next, which the host can draw while the device works."""
         if len(self.noises) == 1:
-            self.noises.append(torch.randn(len(self.noises[0]), generator=self._random).numpy())
+            self.noises.append(torch.randn(self._noise_shape, generator=self._random).numpy())
 
     @property
     def needs_text(self) -> bool:

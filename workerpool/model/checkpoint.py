@@ -1,11 +1,14 @@
 """A checkpoint on disk, in Microsoft's layout or in that of transformers."""
 
+import hashlib
 import json
 import math
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -13,6 +16,7 @@ from workerpool.errors import SetupError
 from workerpool.model.config import Config
 
 OUTPUT_HEAD, END_CLASSIFIER = "lm_head.weight", "tts_eos_classifier"  # The names with no `model.` before them.
+DIGESTED_VALUES = 1024  # Of each tensor. Training changes nearly all of a tensor or none of it.
 _RENAMES = {
     "acoustic_tokenizer.": "audio_tower.",
     "semantic_tokenizer.encoder.": "semantic_tokenizer_encoder.",
@@ -36,6 +40,9 @@ class Checkpoint(Protocol):
     parameters: int
     identity: str  # Changes whenever the weights may have.
 
+    def digest(self) -> str:
+        """Of its content, wherever it lies."""
+
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
     def unused(self) -> list[str]:
@@ -57,6 +64,21 @@ def saved_name(name: str, *, transformers_layout: bool) -> str:
     return name
 
 
+def digest_of(tensors: Iterable[tuple[str, Tensor]]) -> str:
+    """It reads only the start of each, and does not depend on their order."""
+    lines = []
+    for name, tensor in tensors:
+        start = tensor.flatten()[:DIGESTED_VALUES].to(torch.float32).numpy().tobytes()
+        lines.append(f"{name} {list(tensor.shape)} {hashlib.sha256(start).hexdigest()}\n")
+    return hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()
+
+
+def mapped_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """Those of a safetensors file. Their pages are read only when they are used."""
+    with safe_open(path, "pt") as file:
+        yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
@@ -73,7 +95,8 @@ def shards(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if index.exists():
         return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
-    return sorted(folder.glob("*.safetensors")) or [folder / "model.safetensors"]
+    not_adapters = (path for path in folder.glob("*.safetensors") if not path.name.startswith("adapter_model"))
+    return sorted(not_adapters) or [folder / "model.safetensors"]
 
 
 class SavedCheckpoint:
@@ -89,6 +112,11 @@ class SavedCheckpoint:
         self.parameters = sum(math.prod(shape) for _, shape in self._index.values())
         self.identity = repr([(s.resolve(), s.stat().st_size, s.stat().st_mtime_ns) for s in shards(folder)])
         self._unused = set(self._index) - {OUTPUT_HEAD, "model.tts_language_model.embed_tokens.weight"}
+
+    def digest(self) -> str:
+        return digest_of(
+            each for shard in {shard for shard, _ in self._index.values()} for each in mapped_tensors(shard)
+        )
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         name = saved_name(name, transformers_layout=self.config.transformers_layout)

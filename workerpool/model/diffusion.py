@@ -28,9 +28,9 @@ class SolverStep(nn.Module):
         self.last = weights.linear(f"{NAME}.final_layer.linear", latent, hidden)
 
     def forward(
-        self, x: Tensor, previous: Tensor, modulation: Tensor, coefficients: Tensor, cfg_scale: Tensor
+        self, x: Tensor, previous: Tensor, modulation: Tensor, coefficients: Tensor, cfg_scale: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """x and the last clean estimate [rows, latent]; modulation [rows, 2 branches, (3 layers + 2) * hidden]."""
+        """x, the last clean estimate, noise: [rows, latent]. modulation: [rows, 2, (3 layers + 2) * hidden]."""
         parts = modulation.split(self.hidden, -1)
         y = self.first(x)[:, None]
         for index, (norm, ffn) in enumerate(zip(self.norms, self.ffns, strict=True)):
@@ -38,9 +38,9 @@ class SolverStep(nn.Module):
             y = y + gate * ffn(norm(y) * (1 + scale) + shift)
         shift, scale = parts[-2:]
         positive, negative = self.last(rms_norm(y, self.eps) * (1 + scale) + shift).unbind(1)
-        alpha, sigma, keep, now, before = coefficients.split(1, -1)
+        alpha, sigma, keep, now, before, spread = coefficients.split(1, -1)
         clean = alpha * x - sigma * (negative + cfg_scale[:, None] * (positive - negative))
-        return keep * x + now * clean + before * previous, clean
+        return keep * x + now * clean + before * previous + spread * noise, clean
 
 
 class DiffusionHead(nn.Module):
@@ -54,24 +54,32 @@ class DiffusionHead(nn.Module):
         self.time_embeddings = _embed_timesteps(weights, config)  # [TRAINING_STEPS, hidden]
         self.timesteps, self.coefficients = (table.to(device) for table in schedules())
 
-    def forward(self, noise: Tensor, hidden: Tensor, cfg_scale: Tensor, steps: Tensor, most_steps: int) -> Tensor:
-        """noise [rows, latent], hidden [rows, 2, hidden], cfg_scale and steps [rows]."""
-        condition, (timesteps, coefficients) = self.condition(hidden), self.schedule(steps, most_steps)
-        x, clean = noise, torch.zeros_like(noise)
+    def forward(self, noise: Tensor, hidden: Tensor, cfg_scale: Tensor, schedules: Tensor) -> Tensor:
+        """noise [rows, 1 + most steps, latent] is the start and then each step's; hidden [rows, 2, hidden]; cfg_scale
+        and the schedules' numbers [rows]."""
+        most_steps, (x, step_noise) = noise.shape[1] - 1, split_noise(noise)
+        condition, (timesteps, coefficients) = self.condition(hidden), self.schedule(schedules, most_steps)
+        clean = torch.zeros_like(x)
         for first in range(0, most_steps, STEPS_PER_PRODUCT):
             times = self.time_embeddings[timesteps[first : first + STEPS_PER_PRODUCT]]
             # The conditioning does not depend on x, so its weights are read once for all these steps.
             modulations = self.modulate(functional.silu(condition + times[:, :, None]))
             for index, modulation in enumerate(modulations, first):
-                x, clean = self.step(x, clean, modulation, coefficients[index], cfg_scale)
+                x, clean = self.step(x, clean, modulation, coefficients[index], cfg_scale, step_noise[index])
         return x
 
-    def schedule(self, steps: Tensor, most_steps: int) -> tuple[Tensor, Tensor]:
-        """Each row's timesteps [most_steps, rows] and the solver's coefficients [most_steps, rows, 5]."""
-        timesteps, coefficients = (table[steps].transpose(0, 1) for table in (self.timesteps, self.coefficients))
+    def schedule(self, numbers: Tensor, most_steps: int) -> tuple[Tensor, Tensor]:
+        """Each row's timesteps [most_steps, rows] and the solver's coefficients [most_steps, rows, 6]."""
+        timesteps, coefficients = (table[numbers].transpose(0, 1) for table in (self.timesteps, self.coefficients))
         return timesteps[:most_steps].contiguous(), coefficients[:most_steps].clone(
             memory_format=torch.contiguous_format
         )
+
+
+def split_noise(noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Copies of the start [rows, latent] and of each step's [steps, rows, latent]."""
+    start, steps = noise[:, 0], noise[:, 1:].transpose(0, 1)
+    return start.clone(memory_format=torch.contiguous_format), steps.clone(memory_format=torch.contiguous_format)
 
 
 def _embed_timesteps(weights: Weights, config: Config) -> Tensor:

@@ -48,6 +48,12 @@ class Linear(nn.Module):
     def __init__(self, format: Format, packed: Tensor, outputs: int, inputs: int) -> None:
         super().__init__()
         self.format, self.packed, self.outputs, self.inputs = format, packed, outputs, inputs
+        self.low_rank: nn.Module | None = None  # See lora/low_rank.py.
+
+    def adapted(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        """With what each row's adapter adds."""
+        y: Tensor = self(x)
+        return y if self.low_rank is None or adapters is None else y + self.low_rank(x, adapters)
 
 
 @dataclass(frozen=True)

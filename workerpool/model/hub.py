@@ -4,6 +4,7 @@ huggingface_hub starts a file afresh in each run. So we fetch each file's blob, 
 """
 
 import contextlib
+import glob
 import hashlib
 import os
 import re
@@ -23,6 +24,9 @@ from workerpool.errors import SetupError
 CHUNK_BYTES = 2**16  # The hub's own 10 MiB would show no progress for minutes on a slow line.
 KEEP_SECONDS = 7 * 86_400  # A partial file that nobody has resumed for this long is deleted.
 
+ADVICE = "Check the name, the network, the disk and HF_TOKEN, or give --model a local folder, or try --model piper"
+ADAPTER_ADVICE = "Check the name, the network, the disk and HF_TOKEN, or give --lora a local folder"
+
 Progress = Callable[[float], None]
 
 
@@ -36,12 +40,46 @@ class NotDownloaded(SetupError):
 
 def fetch_folder(name: str, patterns: list[str], needed: Callable[[Path], list[Path]], on_progress: Progress) -> Path:
     """A copy in the cache that has the `needed` files, or else a download of those that match `patterns`."""
+    return cached_folder(name, patterns, needed) or _download(name, patterns, on_progress, ADVICE)
+
+
+def cached_folder(name: str, patterns: list[str], needed: Callable[[Path], list[Path]]) -> Path | None:
     _sweep(name)
     with contextlib.suppress(OSError, ValueError):  # The second is a name that the hub does not allow.
         cached = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, local_files_only=True))
         if all(path.exists() for path in needed(cached)):
             return cached
-    advice = "Check the name, the network, the disk and HF_TOKEN, or give --model a local folder, or try --model piper"
+    return None
+
+
+def list_files(name: str, advice: str = ADVICE) -> list[str]:
+    with _failing_as(name, advice):
+        return huggingface_hub.list_repo_files(name)
+
+
+def fetch_chosen(name: str, choose: Callable[[list[str]], list[str]], on_progress: Progress) -> tuple[Path, list[str]]:
+    """The repository's folder, with the files that `choose` picks from the list of all, and that list.
+
+    The list is kept in the cache too, so that with no network a part of those files never passes for all of them.
+    """
+
+    def kept_list(snapshot: Path) -> Path:
+        return snapshot.parents[1] / f"{snapshot.name}.files"
+
+    def needed(snapshot: Path) -> list[Path]:
+        return [snapshot / file for file in choose(kept_list(snapshot).read_text(encoding="utf-8").splitlines())]
+
+    if cached := cached_folder(name, [], needed):
+        return cached, kept_list(cached).read_text(encoding="utf-8").splitlines()
+    files = list_files(name, ADAPTER_ADVICE)
+    folder = _download(name, list(map(glob.escape, choose(files))), on_progress, ADAPTER_ADVICE)
+    with contextlib.suppress(OSError):  # Without it, the next start asks the hub again.
+        (partial := kept_list(folder).with_suffix(f".{os.getpid()}")).write_text("\n".join(files), encoding="utf-8")
+        partial.replace(kept_list(folder))
+    return folder, files
+
+
+def _download(name: str, patterns: list[str], on_progress: Progress, advice: str) -> Path:
     with _failing_as(name, advice):
         disable_progress_bars()  # Each file gets one of ours.
         files = huggingface_hub.snapshot_download(name, allow_patterns=patterns, dry_run=True)

@@ -20,9 +20,9 @@ class AttentionInput(nn.Module):
         outputs = {f"{name}.self_attn.{part}_proj": count * config.head_size for part, count in heads.items()}
         self.qkv = weights.fused(outputs, config.hidden, bias=True)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, adapters: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """[rows, hidden] -> queries [rows, heads, size], keys and values [2, rows, kv_heads, size]."""
-        qkv = self.qkv(self.norm(x)).unflatten(1, (self.heads + 2 * self.kv_heads, -1))
+        qkv = self.qkv.adapted(self.norm(x), adapters).unflatten(1, (self.heads + 2 * self.kv_heads, -1))
         q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
         return _rotate(q, cos, sin).to(self.dtype), torch.stack([_rotate(k, cos, sin), v]).to(self.dtype)
 
@@ -37,9 +37,9 @@ class AttentionOutput(nn.Module):
         self.norm = Norm(weights, f"{name}.post_attention_layernorm", config.hidden, config.eps)
         self.mlp = swiglu(weights, f"{name}.mlp", config.hidden, config.ffn)
 
-    def forward(self, x: Tensor, attended: Tensor) -> Tensor:
-        mixed: Tensor = x + self.out(attended.flatten(1).float())
-        y: Tensor = self.mlp(self.norm(mixed))
+    def forward(self, x: Tensor, attended: Tensor, adapters: Tensor | None = None) -> Tensor:
+        mixed = x + self.out.adapted(attended.flatten(1).float(), adapters)
+        y: Tensor = self.mlp(self.norm(mixed), adapters)
         return mixed + y
 
 
@@ -55,13 +55,14 @@ class Stack(nn.Module):
         exponents = torch.arange(0, config.head_size, 2) / config.head_size
         self.rates = (1 / config.rope_theta**exponents).to(weights.placement.device)
 
-    def forward(self, x: Tensor, layout: Layout, kv: Tensor) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, kv: Tensor, adapters: Tensor | None = None) -> Tensor:
         """[rows, hidden] -> [rows, hidden]. Each row's keys and values are written to the first layers of `kv`."""
         cos, sin = self.turns(layout.positions)
+        own = () if adapters is None else (adapters.clone(),)  # Compiled code takes only tensors, and no views.
         for first_half, second_half, layer_kv in zip(self.inputs, self.outputs, kv, strict=False):
-            queries, new_kv = first_half(x, cos, sin)
+            queries, new_kv = first_half(x, cos, sin, *own)
             layer_kv.flatten(1, 2).index_copy_(1, layout.indices, new_kv)
-            x = second_half(x, layout.attend(queries, layer_kv))
+            x = second_half(x, layout.attend(queries, layer_kv), *own)
         return x
 
     def turns(self, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -28,10 +28,10 @@ class FeedForward(nn.Module):
         super().__init__()
         self.up, self.down, self.gated = up, down, gated
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
         if self.gated:
-            gate, value = self.up(x).chunk(2, -1)
-            y: Tensor = self.down(functional.silu(gate) * value)
+            gate, value = self.up.adapted(x, adapters).chunk(2, -1)
+            y = self.down.adapted(functional.silu(gate) * value, adapters)
         else:
             y = self.down(functional.gelu(self.up(x)))
         return y

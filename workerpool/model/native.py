@@ -8,16 +8,17 @@ from torch import Tensor, nn
 
 from workerpool.model.attention import Layout
 from workerpool.model.codec import KERNEL, Block, Codec, Convolution
-from workerpool.model.diffusion import DiffusionHead
-from workerpool.model.formats import KernelLinear
+from workerpool.model.diffusion import DiffusionHead, split_noise
+from workerpool.model.formats import KernelLinear, Linear
 from workerpool.model.kernels import calls
 from workerpool.model.language import AttentionInput, AttentionOutput, Stack
+from workerpool.model.lora.low_rank import LowRank
 
 
 def forwards(model: nn.Module, library: ctypes.CDLL) -> dict[nn.Module, Callable[..., object]]:
     """For each of the model's parts that has a kernel."""
     kinds = {Stack: NativeStack, DiffusionHead: NativeHead, Codec: NativeCodec}
-    return {part: kinds[type(part)](part, library) for part in model.children() if type(part) in kinds}
+    return {part: kinds[type(part)](part, library) for part in model.modules() if type(part) in kinds}
 
 
 class NativeStack:
@@ -26,14 +27,18 @@ class NativeStack:
         sizes = {name: getattr(config, name) for name in ("hidden", "heads", "kv_heads", "head_size", "eps")}
         self._stack = calls.Stack(layers=layers, count=len(layers), **sizes)
         self._kernel, self._turns = library.language, stack.turns
+        self._adapters = max((len(each.updates) for each in stack.modules() if isinstance(each, LowRank)), default=0)
 
-    def __call__(self, x: Tensor, layout: Layout, kv: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, layout: Layout, kv: Tensor, adapters: Tensor | None = None) -> Tensor:
         assert x.dtype == kv.dtype == torch.float32 and len(kv) >= self._stack.count and len(x) == len(layout.tables)
+        if adapters is not None and self._adapters:
+            assert adapters.dtype == torch.long and adapters.shape == (len(x),) and adapters.max() < self._adapters
         (cos, sin), (rows, width) = self._turns(layout.positions), layout.tables.shape
         where = calls.Layout(
             kv=kv,
             positions=layout.positions,
             indices=layout.indices,
+            adapters=adapters,
             tables=layout.tables,
             cos=cos,
             sin=sin,
@@ -48,8 +53,17 @@ class NativeStack:
 
 def _language_layer(first: nn.Module, second: nn.Module) -> calls.LanguageLayer:
     assert isinstance(first, AttentionInput) and isinstance(second, AttentionOutput)
-    matrices = _matrices(qkv=first.qkv, out=second.out, up=second.mlp.up, down=second.mlp.down)
-    return calls.LanguageLayer(attention_gain=first.norm.gain, mlp_gain=second.norm.gain, **matrices)
+    linears = {"qkv": first.qkv, "out": second.out, "up": second.mlp.up, "down": second.mlp.down}
+    products = _matrices(**linears) | {f"{name}_low_rank": _low_rank(linear) for name, linear in linears.items()}
+    return calls.LanguageLayer(attention_gain=first.norm.gain, mlp_gain=second.norm.gain, **products)
+
+
+def _low_rank(linear: Linear) -> calls.LowRank:
+    if not isinstance(added := linear.low_rank, LowRank):
+        return calls.LowRank(down=None, up=None, updates=None, ranks=0, parts=0)
+    assert added.down.dtype == added.up.dtype == torch.float32
+    ranks, parts = len(added.down), added.updates.shape[1]
+    return calls.LowRank(down=added.down, up=added.up, updates=added.updates, ranks=ranks, parts=parts)
 
 
 class NativeHead:
@@ -63,18 +77,22 @@ class NativeHead:
         )
         self._kernel, self._schedule = library.denoise, head.schedule
 
-    def __call__(self, noise: Tensor, hidden: Tensor, cfg_scale: Tensor, steps: Tensor, most_steps: int) -> Tensor:
+    def __call__(self, noise: Tensor, hidden: Tensor, cfg_scale: Tensor, schedules: Tensor) -> Tensor:
         assert noise.dtype == hidden.dtype == cfg_scale.dtype == torch.float32 and hidden.shape[:2] == (len(noise), 2)
-        timesteps, coefficients = self._schedule(steps, most_steps)
+        (timesteps, coefficients), (latent, step_noise) = (
+            self._schedule(schedules, noise.shape[1] - 1),
+            split_noise(noise),
+        )
         batch = calls.Batch(
             hidden=hidden.contiguous(),
             cfg_scale=cfg_scale,
+            step_noise=step_noise,
             timesteps=timesteps,
             coefficients=coefficients,
             sequences=len(noise),
             steps=len(timesteps),
         )
-        calls.call(self._kernel, self._head, batch, latent := noise.clone(memory_format=torch.contiguous_format))
+        calls.call(self._kernel, self._head, batch, latent)
         return latent
 
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from workerpool.model import attention
 from workerpool.model.codec import Codec
@@ -30,7 +31,8 @@ def run_stack(stack: Stack, x: Tensor) -> Tensor:
 def run_head(head: DiffusionHead, hidden: Tensor) -> Tensor:
     pairs = hidden.unflatten(0, (-1, 2))
     cfg_scale, steps = torch.full([len(pairs)], CFG_SCALE), torch.full([len(pairs)], STEPS)
-    latent: Tensor = head(_noise(len(pairs), head.step.first.inputs), pairs, cfg_scale, steps, STEPS)
+    noise = functional.pad(_noise(len(pairs), 1, head.step.first.inputs), (0, 0, 0, STEPS))
+    latent: Tensor = head(noise, pairs, cfg_scale, steps)
     return latent
 
 

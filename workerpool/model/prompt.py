@@ -11,11 +11,12 @@ INSTRUCTION = (
 
 
 def prefix_ids(tokenizer: Tokenizer, voice_frames: Sequence[int]) -> list[int]:
-    """Each frame token stands for one embedding of a voice."""
+    """Each frame token stands for one embedding of a voice. A speaker with no frames has no voice prompt."""
     _, start, end, frame = (tokenizer.control_ids[control] for control in Control)
-    ids = tokenizer.encode(INSTRUCTION) + tokenizer.encode(" Voice input:\n")
+    ids = tokenizer.encode(INSTRUCTION) + (tokenizer.encode(" Voice input:\n") if any(voice_frames) else [])
     for speaker, frames in enumerate(voice_frames):
-        ids += [*tokenizer.encode(f" Speaker {speaker}:"), start, *[frame] * frames, end, *tokenizer.encode("\n")]
+        if frames:
+            ids += [*tokenizer.encode(f" Speaker {speaker}:"), start, *[frame] * frames, end, *tokenizer.encode("\n")]
     return ids + tokenizer.encode(" Text input:\n")
 
 

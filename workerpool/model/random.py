@@ -73,6 +73,9 @@ class RandomCheckpoint:
         self.identity = f"random {config}"
         self._draws = torch.randn(DRAWS, generator=torch.Generator().manual_seed(0))
 
+    def digest(self) -> str:
+        return "random-realtime" if self.config.is_realtime else "random"
+
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         mean, spread = self._distribution(name, shape)
         size = math.prod(shape)

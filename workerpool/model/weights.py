@@ -1,6 +1,7 @@
 """Turns a checkpoint's tensors into modules on a device, one at a time, so that no second copy is ever held."""
 
 import copy
+import dataclasses
 import logging
 import math
 from collections.abc import Callable
@@ -33,6 +34,10 @@ class Weights:
         self._format = placement.format
         # A lone worker converts to 16 bits about as fast as it would read them.
         self._converted = placement.converted if placement.is_shared else None
+
+    def of(self, checkpoint: Checkpoint) -> "Weights":
+        """Another checkpoint's, in the same formats. They stay out of the cache, whose files go by a tensor's name."""
+        return type(self)(checkpoint, dataclasses.replace(self.placement, converted=None))
 
     def take(self, name: str, *shape: int) -> Tensor:
         """As saved, on the CPU. Its pages are read only if it is used."""
@@ -79,12 +84,13 @@ class Weights:
         quantised, converted = self.placement.quantised, self.placement.converted
         if not self.placement.quantises_all_parts:
             return build(self._using(quantised, self._converted) if quantised and takes_int8 else self)
-        assert quantised and converted
+        assert quantised
         record, narrow = f"{name.replace(' ', '_')}.db", None
-        if (db := converted.number(record)) is None:
+        if (db := converted.number(record) if converted else None) is None:
             wanted = probe(build(self._using(self._format, None)))
             db = _decibels(wanted, probe(narrow := build(self._using(quantised, converted))))
-            converted.keep_number(record, db)
+            if converted:
+                converted.keep_number(record, db)
         if db >= LEAST_DB:
             log.info("The %s runs in 8 bits, %.0f dB from its unquantised form", name, db)
             return narrow or build(self._using(quantised, converted))

@@ -1,12 +1,13 @@
 """The slow part of submitting, done outside any lock: parse the script, load its voices and cut it into jobs."""
 
+import hashlib
 import secrets
 from dataclasses import dataclass, replace
 
 import msgspec
 
 from workerpool.audio import Encoding, VoiceLibrary
-from workerpool.errors import STILL_LOADING, Unavailable
+from workerpool.errors import STILL_LOADING, InvalidRequest, Unavailable
 from workerpool.messages import USUAL_FRAMES_PER_BYTE, Capabilities, Voice
 from workerpool.options import SEEDS, Options
 from workerpool.pool.cutting import check_length, cut_into_jobs
@@ -24,6 +25,7 @@ class Prepared:
     options: Options
     encoding: Encoding
     model: Capabilities
+    weights_digest: str  # Of the checkpoint, the chosen adapter and their quantisation.
     passages: list[Passage]  # One for each job. The first may be only a pause.
     voices: list[Voice]  # `Turn.speaker` indexes these and the labels.
     labels: list[str]
@@ -64,6 +66,7 @@ def prepare(
     script = read_script(options, lexicon, model)
     if model is None:  # The model decides which kind of voice to load.
         raise Unavailable(STILL_LOADING)
+    weights = model.digest, _adapter_digest(options.lora, model), settings.quantize
     for name in options.voice_names:  # A misspelt name is refused even if its speaker has no line.
         library.get(name)
     voices = library.cast([speaker.voice for speaker in script.speakers])
@@ -74,6 +77,7 @@ def prepare(
         options=options,
         encoding=encoding,
         model=model,
+        weights_digest=hashlib.sha256(" ".join(weights).encode()).hexdigest(),
         passages=passages,
         voices=voices,
         labels=[speaker.label for speaker in script.speakers],
@@ -88,6 +92,16 @@ def prepare(
         speech_seconds=_speech_seconds(passages),
         pause_seconds=sum(passage.pause for passage in passages),
     )
+
+
+def _adapter_digest(name: str | None, model: Capabilities) -> str:
+    """Empty for the base model, which is also what a form's blank field asks for."""
+    if not name:
+        return ""
+    if name not in model.adapters:
+        known = f"The adapters are {', '.join(model.adapters)}." if model.adapters else "This server has no adapters."
+        raise InvalidRequest(f"Unknown lora {name[:70]!r}. {known} Leave lora out for the base model.", param="lora")
+    return model.adapter_digests[model.adapters.index(name)]
 
 
 def _spoken_bytes(passages: list[Passage]) -> int:

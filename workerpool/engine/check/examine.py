@@ -20,7 +20,6 @@ from workerpool.errors import SetupError
 from workerpool.findings import Findings
 from workerpool.messages import Start
 from workerpool.model.inductor import CPU_INFO
-from workerpool.model.source import open_model
 from workerpool.settings import Settings
 
 log = logging.getLogger("workerpool")
@@ -43,7 +42,7 @@ def inspect(engine: VibeVoiceEngine, settings: Settings, dropped: list[str], tel
     family, steps = engine.family, settings.ddpm_steps or engine.ready.model.steps
     try:
         tell("comparing with float32")
-        parts = [*Comparison(family, reference_model(*open_model(settings.model))).parts(), *compare_graphs(family)]
+        parts = [*Comparison(family, reference_model(settings)).parts(), *compare_graphs(family)]
         tell("timing")
         frames = list(time_frames(family, engine.scheduler.batch, steps))
     except torch.OutOfMemoryError:
@@ -80,7 +79,8 @@ def _about(engine: VibeVoiceEngine, settings: Settings) -> dict[str, str]:
         "Versions": ", ".join(versions),
         "System": platform.platform(),
         "Device": f"{ready.device}: {_describe(torch.device(ready.device))}",
-        "Model": f"{settings.model}, --dtype {settings.dtype}, --quantize {settings.quantize}",
+        "Model": f"{settings.model}, --dtype {settings.dtype}, --quantize {settings.quantize}"
+        + "".join(f", --lora {name}" for name in settings.adapters),
         "Runs": f"{ready.mode}; kernels: {', '.join(ready.kernels) or 'none'}; batch {engine.scheduler.batch}",
     }
 

@@ -15,10 +15,12 @@ from workerpool.findings import Part
 from workerpool.model import attention, probes
 from workerpool.model.attention import Span
 from workerpool.model.codec import Codec
+from workerpool.model.diffusion import DiffusionHead
 from workerpool.model.formats import Linear
 from workerpool.model.language import Stack
 from workerpool.model.longform import LongForm
 from workerpool.model.realtime import Realtime
+from workerpool.model.solver import SOLVERS, schedule_number
 
 TOKENS = 40  # Of a prompt.
 LONGEST = 2100  # Positions of a branch, which is enough for attention to be split along its keys.
@@ -49,7 +51,11 @@ class Comparison:
             yield part
             part, hidden = self._stack("upper language model", model.upper, plain.upper, lower + plain.text_type)
         yield part
-        yield self._head(plain.norm(hidden))
+        yield self._head("diffusion head", model.head, plain.head, hidden := plain.norm(hidden))
+        if isinstance(model, LongForm) and isinstance(plain, LongForm):
+            for number, name in enumerate(model.adapters, 1):
+                if (own := model.heads.of(number)) is not model.head:
+                    yield self._head(f"diffusion head of {name}", own, plain.heads.of(number), hidden)
 
         # The long-form decoder is given one frame at a time, and the Realtime one several.
         latents = self._noise(3, 2 if isinstance(plain, LongForm) else 3, plain.config.acoustic.latent)
@@ -112,12 +118,15 @@ class Comparison:
     ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
         """Compares what the layers add to each row, and the keys and values that they write for it."""
         before, plain_layout, pairs = kv.clone(), attention.for_spans(spans, kv), []
-        y = plain(x, plain_layout, kv)
+        loaded = len(self._family.capabilities.adapters)
+        adapters = [torch.arange(1, len(x) + 1) % (1 + loaded)] if loaded else []  # The rows take them in turn.
+        y = plain(x, plain_layout, kv, *adapters)
         for count in {len(spans), 1}:
             layout = attention.for_spans(self._scatter(spans, before)[:count], self._kv)
             rows = len(layout.positions)
             layout = attention.for_rows(layout.positions, layout.tables, self._kv, self._family.attention)
-            got = fast(x[:rows].to(self._device, copy=True), layout, self._kv).cpu()
+            own = (each[:rows].to(self._device) for each in adapters)
+            got = fast(x[:rows].to(self._device, copy=True), layout, self._kv, *own).cpu()
             pairs.append((got - x[:rows], (y - x)[:rows]))
             written, right = _at(self._kv[: len(kv)], layout.indices), _at(kv, plain_layout.indices[:rows])
             pairs += [(written[:, half], right[:, half]) for half in range(2)]
@@ -141,13 +150,13 @@ class Comparison:
             self._kv[: len(kv), :, block] = kv[:, :, index]
         return [span._replace(table=[blocks[index] for index in span.table]) for span in spans]
 
-    def _head(self, hidden: Tensor) -> Part:
-        fast, plain, count = self._family.model.head, self._reference.head, len(STEPS)
-        noise, pairs = self._noise(count, plain.step.first.inputs), hidden[-2 * count :].unflatten(0, (count, 2))
-        inputs = noise, pairs, torch.linspace(probes.CFG_SCALE, 1.5, count), torch.tensor(STEPS)
-        wanted = plain(*inputs, max(STEPS))
-        results = [(fast(*self._rows(inputs, rows), max(STEPS)), wanted[rows]) for rows in BATCH_AND_ALONE]
-        return Part("diffusion head", worst_db(results), least_for(fast))
+    def _head(self, name: str, fast: DiffusionHead, plain: DiffusionHead, hidden: Tensor) -> Part:
+        count, schedules = len(STEPS), torch.tensor(list(map(schedule_number, STEPS, itertools.cycle(SOLVERS))))
+        noise, pairs = self._noise(count, 1 + max(STEPS), plain.step.first.inputs), hidden[-2 * count :]
+        inputs = noise, pairs.unflatten(0, (count, 2)), torch.linspace(probes.CFG_SCALE, 1.5, count), schedules
+        wanted = plain(*inputs)
+        results = [(fast(*self._rows(inputs, rows)), wanted[rows]) for rows in BATCH_AND_ALONE]
+        return Part(name, worst_db(results), least_for(fast))
 
     def _codec(self, name: str, fast: Codec, plain: Codec, x: Tensor, first: int) -> tuple[Part, Tensor]:
         """The first steps make a live state, and the rest are compared. Also gives the result of all."""

@@ -6,20 +6,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workerpool.model.checkpoint import Checkpoint
 from workerpool.model.formats import Linear, TorchFormat
 from workerpool.model.longform import LongForm
 from workerpool.model.placement import Placement
 from workerpool.model.realtime import Realtime
-from workerpool.model.tokenizer import Tokenizer
+from workerpool.model.source import open_adapters, open_model
 from workerpool.model.weights import Weights
+from workerpool.settings import Settings
 
 FLOAT32 = TorchFormat(torch.float32, torch.float32)
 
 
-def reference_model(checkpoint: Checkpoint, tokenizer: Tokenizer) -> LongForm | Realtime:
+def reference_model(settings: Settings) -> LongForm | Realtime:
+    checkpoint, tokenizer = open_model(settings.model, adapter_paths=settings.adapters.values())
     weights = _OnDemand(checkpoint, Placement(torch.device("cpu"), torch.float32, FLOAT32))
-    return Realtime(weights) if checkpoint.config.is_realtime else LongForm(weights, tokenizer.control_ids)
+    if checkpoint.config.is_realtime:
+        return Realtime(weights)
+    return LongForm(weights, tokenizer.control_ids, open_adapters(settings, checkpoint))
 
 
 class PlainLinear(Linear):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from workerpool.engine.check.scores import least_for, worst_db
-from workerpool.engine.families.family import Family
+from workerpool.engine.families.family import Family, Piece
 from workerpool.engine.program import Program, Shape
 from workerpool.engine.runtime.made_up import SPARE_POSITIONS, live
 from workerpool.engine.sequence import POSITIVE
@@ -35,7 +35,7 @@ def _outcome(family: Family[Any], shape: Shape, run: Callable[..., Tensor]) -> l
     with live(family, [longest, *(11 * row % 90 for row in range(1, shape.rows))], shape.steps or 1) as sequences:
         spans = [sequence.span(POSITIVE) for sequence in sequences]
         tokens = list(range(min(shape.tokens, SPARE_POSITIONS)))
-        items = sequences if shape.rows else [(tokens, spans[0]._replace(rows=len(tokens)))]
+        items = sequences if shape.rows else [Piece(tokens, spans[0]._replace(rows=len(tokens)), sequences[0].adapter)]
         result = run(items, shape, family.attention or attention.gathered)
         written = [span.table[span.past // cache.block_size] * cache.block_size for span in spans]
         written = [first + span.past % cache.block_size for first, span in zip(written, spans, strict=True)]

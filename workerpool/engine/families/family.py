@@ -17,9 +17,17 @@ from workerpool.messages import Capabilities, Job
 from workerpool.model.attention import Paged, Span
 from workerpool.model.longform import LongForm
 from workerpool.model.realtime import Realtime
+from workerpool.model.solver import schedule_number
 
-Piece = tuple[list[int], Span]  # Of a prompt: its tokens, and where they go.
 S = TypeVar("S", bound=Sequence)
+
+
+class Piece(NamedTuple):
+    """Of a prompt."""
+
+    ids: list[int]
+    span: Span
+    adapter: int
 
 
 class Family(abc.ABC, Generic[S]):
@@ -98,30 +106,33 @@ class Family(abc.ABC, Generic[S]):
     def _frame(self, shape: Shape, paged: Paged | None, *inputs: Tensor) -> Tensor:
         """On the device. It changes the slots last, so that running out of memory leaves them as they were."""
 
-    def _batch_inputs(self, sequences: list[S], rows: int) -> list[Array]:
+    def _batch_inputs(self, sequences: list[S], shape: Shape) -> list[Array]:
         """The fields of a `Batch`."""
-        padding, silence = rows - len(sequences), np.zeros(self.model.config.acoustic.latent, np.float32)
+        padding = shape.rows - len(sequences)
+        noise = np.zeros((shape.rows, 1 + shape.steps, self.model.config.acoustic.latent), np.float32)
+        for row, sequence in enumerate(sequences):
+            noise[row, : len(sequence.noises[0])] = sequence.noises[0]
         return [
             np.array([each.slot for each in sequences] + [self.slots.scratch] * padding, np.int64),
-            np.array([each.noises[0] for each in sequences] + [silence] * padding),
+            noise,
             np.array([each.job.cfg_scale for each in sequences] + [1] * padding, np.float32),
-            np.array([each.job.steps for each in sequences] + [1] * padding, np.int64),
+            np.array(
+                [schedule_number(each.job.steps, each.job.solver) for each in sequences] + [1] * padding, np.int64
+            ),
         ]
-
-    def _denoise(self, batch: "Batch", hidden: Tensor, shape: Shape) -> Tensor:
-        """[rows, 2 branches, hidden] -> [rows, latent]"""
-        noise, cfg_scale = batch.noise.clone(), batch.cfg_scale.clone()  # Compiled code would specialise on a view.
-        latent: Tensor = self.model.head(noise, hidden, cfg_scale, batch.steps, shape.steps)
-        return latent
 
 
 class Batch(NamedTuple):
     """What every decode step has on the device, with a row for each sequence."""
 
     slots: Tensor  # [rows]
-    noise: Tensor  # [rows, latent]
+    noise: Tensor  # [rows, 1 + steps, latent]: the start, and each step's
     cfg_scale: Tensor  # [rows]
-    steps: Tensor  # [rows]
+    schedules: Tensor  # [rows]
+
+    def head_inputs(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        """`hidden` is [rows, 2 branches, hidden]."""
+        return self.noise, hidden, self.cfg_scale.clone(), self.schedules  # Compiled code would specialise on a view.
 
 
 def to_pcm(samples: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from workerpool.messages import Capabilities, Job, Segment
 from workerpool.model import attention, prompt
 from workerpool.model.attention import Paged
 from workerpool.model.longform import LongForm
+from workerpool.model.lora.variants import RowAdapters
 from workerpool.model.tokenizer import Control, Tokenizer
 from workerpool.units import FRAME_SAMPLES
 
@@ -70,12 +71,13 @@ class LongFormFamily(Family[LongFormSequence]):
 
     def __init__(self, model: LongForm, tokenizer: Tokenizer, cache: KVCache, slots: Slots) -> None:
         language, codecs = model.language, model.decoder.blocks + model.semantic.blocks
-        regions = [*language.inputs, *language.outputs, model.head.step, *codecs]
+        regions = [*language.inputs, *language.outputs, *(head.step for head in model.heads.parts), *codecs]
         super().__init__(regions, cache, slots, Limits(model.config.language.context, cache.capacity(branches=2)))
         self.model, self._tokenizer = model, tokenizer
         self.prefill_program: Program[Piece] = Program(self._prefill_inputs, self._prefill, cache.kv.device)
         self._prefixes = VoicePrefixes(model, tokenizer, cache)
-        fixed = len(prompt.prefix_ids(tokenizer, [0] * SPEAKERS) + prompt.closing_ids(tokenizer)) + SPARE_CONTROLS
+        around_voices = len(prompt.prefix_ids(tokenizer, [1] * SPEAKERS)) - SPEAKERS
+        fixed = around_voices + len(prompt.closing_ids(tokenizer)) + SPARE_CONTROLS
         self.capabilities = Capabilities(
             context=min(self.limits.context, self.limits.capacity // 2) - fixed,
             speakers=SPEAKERS,
@@ -83,6 +85,7 @@ class LongFormFamily(Family[LongFormSequence]):
             steps=10,
             cfg_scale=1.3,
             turn_positions=len(prompt.turn_ids(tokenizer, 0, "")) + CONTROLS_PER_TURN,
+            adapters=model.adapters,
         )
 
     def sequence(self, job: Job, tokens: list[int] | None = None) -> LongFormSequence:
@@ -90,7 +93,9 @@ class LongFormFamily(Family[LongFormSequence]):
             turns = (prompt.turn_ids(self._tokenizer, turn.speaker, turn.text) for turn in job.turns)
             tokens = [*itertools.chain.from_iterable(turns), *prompt.closing_ids(self._tokenizer)]
         prefix_length = len(self._prefixes.ids(job.voices)) if job.voices else 0
-        return LongFormSequence(job, self.limits, tokens, prefix_length, self.model.config.acoustic.latent)
+        sequence = LongFormSequence(job, self.limits, tokens, prefix_length, self.model.config.acoustic.latent)
+        sequence.adapter = 1 + self.model.adapters.index(job.lora) if job.lora else 0
+        return sequence
 
     def first_input(self, sequence: LongFormSequence) -> Tensor:
         return self.model.control_embeddings[Control.SPEECH_START]
@@ -98,7 +103,7 @@ class LongFormFamily(Family[LongFormSequence]):
     def prefill(self, sequences: list[LongFormSequence], tokens: int) -> tuple[list[LongFormSequence], float]:
         first = sequences[0]
         if first.blocks and first.blocks.prefix and not first.blocks.prefix.filled:
-            return [first], self._prefixes.fill(first.blocks.prefix, first.job.voices, tokens)
+            return [first], self._prefixes.fill(first.blocks.prefix, first.job.voices, first.adapter, tokens)
         pieces: dict[LongFormSequence, Piece] = {}
         work = 0.0
         for sequence in sequences:
@@ -107,12 +112,13 @@ class LongFormFamily(Family[LongFormSequence]):
             least = 0 if pieces else min(tokens, FEWEST_TOKENS)
             if done >= 0 and (count := max(int((tokens - work) / cost), least)) > 0:
                 ids = sequence.tokens[done : done + count]
-                work, pieces[sequence] = work + cost * len(ids), (ids, sequence.span(POSITIVE, len(ids)))
-        if spans := [span for _, span in pieces.values()]:
+                pieces[sequence] = Piece(ids, sequence.span(POSITIVE, len(ids)), sequence.adapter)
+                work += cost * len(ids)
+        if spans := [piece.span for piece in pieces.values()]:
             width = max(span.blocks(self.cache.block_size) for span in spans)
             self.prefill_program.run(list(pieces.values()), Shape(0, sum(span.rows for span in spans), width, 0), None)
-        for sequence, (ids, _) in pieces.items():
-            sequence.lengths[POSITIVE] += len(ids)
+        for sequence, piece in pieces.items():
+            sequence.lengths[POSITIVE] += len(piece.ids)
         return list(pieces), work
 
     def follow(self, sequence: LongFormSequence, row: Array) -> None:
@@ -123,33 +129,34 @@ class LongFormFamily(Family[LongFormSequence]):
         return [sequence.pending[0] for sequence in sequences]
 
     def _prefill_inputs(self, pieces: list[Piece], shape: Shape) -> list[Array]:
-        ids = [token for ids, _ in pieces for token in ids]
-        where = attention.arrays([span for _, span in pieces], self.cache.kv, shape.tokens, shape.width)
-        return [np.array(ids + [0] * (shape.tokens - len(ids)), np.int64), *where]
+        ids = [token for piece in pieces for token in piece.ids]
+        adapters = [piece.adapter for piece in pieces for _ in piece.ids]
+        where = attention.arrays([piece.span for piece in pieces], self.cache.kv, shape.tokens, shape.width)
+        return [_padded(ids, shape.tokens), _padded(adapters, shape.tokens), *where]
 
-    def _prefill(self, shape: Shape, paged: Paged | None, ids: Tensor, positions: Tensor, tables: Tensor) -> Tensor:
-        kv = self.cache.kv
-        y: Tensor = self.model.language(self.model.embed(ids), attention.for_rows(positions, tables, kv, paged), kv)
+    def _prefill(self, shape: Shape, paged: Paged | None, *inputs: Tensor) -> Tensor:
+        (ids, adapters, positions, tables), model, kv = inputs, self.model, self.cache.kv
+        y = model.layers(model.embed(ids), attention.for_rows(positions, tables, kv, paged), kv, adapters)
         return y[:1].clone()  # Nothing needs it, and a graph keeps its result.
 
     def _frame_inputs(self, sequences: list[LongFormSequence], shape: Shape) -> list[Array]:
         spans = [sequence.span(branch) for sequence in sequences for branch in (POSITIVE, NEGATIVE)]
         where = attention.arrays(spans, self.cache.kv, 2 * shape.rows, shape.width)
-        return [*self._batch_inputs(sequences, shape.rows), *where]
+        adapters = [sequence.adapter for sequence in sequences for _ in (POSITIVE, NEGATIVE)]
+        return [*self._batch_inputs(sequences, shape), _padded(adapters, 2 * shape.rows), *where]
 
     def _frame(self, shape: Shape, paged: Paged | None, *inputs: Tensor) -> Tensor:
         """-> each row's control token and PCM: [rows, 1 + samples]"""
-        (*fields, positions, tables), model, slots, kv = inputs, self.model, self.slots, self.cache.kv
-        batch = Batch(*fields)
+        (*fields, by_branch, positions, tables), model, slots, kv = inputs, self.model, self.slots, self.cache.kv
+        batch, adapters = Batch(*fields), RowAdapters(by_branch[::2], in_graph=paged is not None)
         x = slots.inputs.index_select(0, batch.slots).repeat_interleave(2, 0)  # Both branches take the same input.
-        hidden = model.norm(model.language(x, attention.for_rows(positions, tables, kv, paged), kv)).unflatten(
-            0, (-1, 2)
-        )
+        layout = attention.for_rows(positions, tables, kv, paged)
+        hidden = model.norm(model.layers(x, layout, kv, by_branch)).unflatten(0, (-1, 2))
         logits = model.control_logits(hidden[:, POSITIVE])
         control = torch.where(logits.isfinite().all(1), logits.argmax(1), NOT_FINITE)
 
-        latent = self._denoise(batch, hidden, shape)
-        samples, embedding, state = model.decode(latent, slots.codec_state.index_select(0, batch.slots))
+        latent = model.heads(adapters, *batch.head_inputs(hidden))
+        samples, embedding, state = model.decode(latent, slots.codec_state.index_select(0, batch.slots), adapters)
         framed, ended = control == Control.FRAME, control == Control.SPEECH_END
         following = torch.where(framed[:, None], embedding, model.control_embeddings[control])
         control = torch.where(framed & ~samples.isfinite().all(1), NOT_FINITE, control)
@@ -160,3 +167,7 @@ class LongFormFamily(Family[LongFormSequence]):
         slots.codec_state.index_copy_(0, changed, state.masked_fill_(ended[:, None], 0))
         slots.inputs.index_copy_(0, batch.slots, following)
         return result
+
+
+def _padded(values: list[int], size: int) -> Array:
+    return np.array(values + [0] * (size - len(values)), np.int64)

@@ -174,7 +174,7 @@ class RealtimeFamily(Family[RealtimeSequence]):
         lower = [sequence.span(LOWER, len(sequence.window)) for sequence in sequences]
         upper, sources, picks = _plan_rows(sequences, shape.rows)
         return [
-            *self._batch_inputs(sequences, shape.rows),
+            *self._batch_inputs(sequences, shape),
             np.array(ids + [0] * (shape.tokens - len(ids)), np.int64),
             np.array(sources + [0] * (rows - len(sources)), np.int64),
             np.array(picks + [(0, 0, 0)] * (shape.rows - len(picks)), np.int64),
@@ -193,7 +193,7 @@ class RealtimeFamily(Family[RealtimeSequence]):
         hidden = model.norm(model.upper(x[sources], attention.for_rows(positions, tables, kv, paged), kv))
         picked = torch.cat([held, hidden])[picks]  # [rows, 3, hidden]
 
-        latents = self._denoise(batch, picked[:, :2], shape)
+        latents = model.head(*batch.head_inputs(picked[:, :2]))
         decision, following = ENDS * (model.end_classifier(picked[:, 2]) > 0), model.speech_inputs(latents)
         if self.is_async:
             samples, state = model.decode(latents[:, None], slots.codec_state.index_select(0, batch.slots))

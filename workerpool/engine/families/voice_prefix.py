@@ -25,17 +25,17 @@ class _Progress:
 class VoicePrefixes:
     def __init__(self, model: LongForm, tokenizer: Tokenizer, cache: KVCache) -> None:
         self._model, self._tokenizer, self._cache = model, tokenizer, cache
-        # A recording stays encoded while any prefix with it is cached, ready for other sets of voices.
+        # A recording stays encoded while any prefix with it is cached, ready for other voices and adapters.
         self._progress: WeakKeyDictionary[Prefix, _Progress] = WeakKeyDictionary()
         self._recordings: WeakValueDictionary[str, VoiceEncoder] = WeakValueDictionary()
 
     def ids(self, voices: list[Voice]) -> list[int]:
         return prompt.prefix_ids(self._tokenizer, [voice.positions for voice in voices])
 
-    def fill(self, prefix: Prefix, voices: list[Voice], tokens: int) -> int:
+    def fill(self, prefix: Prefix, voices: list[Voice], adapter: int, tokens: int) -> int:
         """Work for as long as so many tokens take. Returns the work done, in tokens."""
         if prefix not in self._progress:
-            self._progress[prefix] = _Progress(list(map(self._recording, voices)))
+            self._progress[prefix] = _Progress([self._recording(voice) for voice in voices if voice.positions])
         progress, kv = self._progress[prefix], self._cache.kv
         for recording in progress.recordings:
             if not recording.done:
@@ -43,10 +43,12 @@ class VoicePrefixes:
         ids = self.ids(voices)
         inputs = self._model.embed(ids)
         is_frame = torch.tensor(ids) == self._tokenizer.control_ids[Control.FRAME]
-        inputs[is_frame] = torch.cat([piece for recording in progress.recordings for piece in recording.embeddings])
+        if latents := [piece for recording in progress.recordings for piece in recording.latents]:
+            inputs[is_frame] = torch.cat(list(map(self._model.acoustic_connectors.of(adapter), latents)))
         piece = inputs[progress.tokens : progress.tokens + tokens]
         span = attention.Span(prefix.tables[POSITIVE], progress.tokens, len(piece))
-        self._model.language(piece, attention.for_spans([span], kv), kv)
+        adapters = torch.full([len(piece)], adapter, device=kv.device)
+        self._model.layers(piece, attention.for_spans([span], kv), kv, adapters)
         progress.tokens += len(piece)
         prefix.filled = progress.tokens == len(ids)
         return len(piece)

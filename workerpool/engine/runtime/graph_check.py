@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from workerpool.engine.families.family import Family
+from workerpool.engine.families.family import Family, Piece
 from workerpool.engine.program import Program, Shape
 from workerpool.engine.runtime.compilation import check_close
 from workerpool.engine.runtime.made_up import LIVE_TOKENS, SPARE_POSITIONS, live
@@ -46,7 +46,7 @@ def outcomes(family: Family[Any], shape: Shape) -> dict[str, tuple[Tensor, Tenso
         pieces = []
         for sequence, most in zip(sequences, (shape.tokens - 4, 3), strict=True):
             sequence.lengths[POSITIVE] -= (count := min(most, sequence.lengths[POSITIVE]))
-            pieces.append(([at % 100 for at in range(count)], sequence.span(POSITIVE, count)))
+            pieces.append(Piece([at % 100 for at in range(count)], sequence.span(POSITIVE, count), sequence.adapter))
         return _run_both(family, sequences, family.prefill_program, pieces, shape)
 
 

@@ -1,6 +1,7 @@
 """From settings to a warm engine."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Iterator
@@ -27,10 +28,11 @@ from workerpool.model import inductor, native
 from workerpool.model.converted import drop_unused
 from workerpool.model.formats import KernelFormat
 from workerpool.model.longform import LongForm
+from workerpool.model.lora.adapter import Adapter
 from workerpool.model.placement import Placement, choose_placement
 from workerpool.model.random import RandomCheckpoint, random_voice
 from workerpool.model.realtime import Realtime
-from workerpool.model.source import open_model
+from workerpool.model.source import open_adapters, open_model
 from workerpool.model.tokenizer import Tokenizer
 from workerpool.model.weights import Weights
 from workerpool.settings import cache_folder
@@ -43,10 +45,12 @@ def load_vibevoice(start: Start, report: Report) -> VibeVoiceEngine:
     torch.set_grad_enabled(False)
     inductor.use_disk_cache()
     device = choose_device(start.device)
-    checkpoint, tokenizer = open_model(settings.model, lambda fraction: report("downloading", fraction))
+    on_download = functools.partial(report, "downloading")
+    checkpoint, tokenizer = open_model(settings.model, on_download, settings.adapters.values())
+    adapters = open_adapters(settings, checkpoint, on_download)
     placement = choose_placement(settings, device, start.sharers, checkpoint)
     total, free = total_and_free_memory(device)
-    plan = memory.plan(start, placement, checkpoint, total, free)
+    plan = memory.plan(start, placement, checkpoint, total, free, adapters)
     memory.enforce_budget(start, device, total)
     try:
         report("loading weights")
@@ -55,7 +59,7 @@ def load_vibevoice(start: Start, report: Report) -> VibeVoiceEngine:
             weights = Weights(checkpoint, placement, lambda fraction: report("loading weights", fraction))
             # The KV is left unwritten, so a CPU touches its pages only as they are used.
             cache = KVCache(torch.empty(plan.kv_shape, dtype=placement.kv_dtype, device=device))
-            family = _family(weights, tokenizer, cache, 2 * plan.batch)
+            family = _family(weights, tokenizer, adapters, cache, 2 * plan.batch)
         if unused := checkpoint.unused():
             log.warning("%d of the checkpoint's tensors are not used, such as %s", len(unused), unused[0])
         keep_freed_memory()
@@ -68,14 +72,21 @@ def load_vibevoice(start: Start, report: Report) -> VibeVoiceEngine:
             f"{device} ran out of memory. Stop what else is using it, or lower --memory_per_worker, "
             "--workers or --batch_per_worker"
         ) from None
-    model = msgspec.structs.replace(family.capabilities, endless=isinstance(checkpoint, RandomCheckpoint))
+    model = msgspec.structs.replace(
+        family.capabilities,
+        endless=isinstance(checkpoint, RandomCheckpoint),
+        digest=checkpoint.digest(),
+        adapter_digests=tuple(adapter.digest() for adapter in adapters),
+    )
     ready = Ready(os.getpid(), str(device), mode, model, scheduler.decode.seconds(1), scheduler.batch, tuple(kernels))
     return VibeVoiceEngine(ready, family, scheduler, prefill_only=start.role == "prefill")
 
 
-def _family(weights: Weights, tokenizer: Tokenizer, cache: KVCache, slot_count: int) -> Family[Any]:
+def _family(
+    weights: Weights, tokenizer: Tokenizer, adapters: list[Adapter], cache: KVCache, slot_count: int
+) -> Family[Any]:
     config = weights.checkpoint.config
-    model = Realtime(weights) if config.is_realtime else LongForm(weights, tokenizer.control_ids)
+    model = Realtime(weights) if config.is_realtime else LongForm(weights, tokenizer.control_ids, adapters)
     slots = Slots(slot_count, config.language.hidden, model.state_size, cache.kv.device)
     if isinstance(model, LongForm):
         return LongFormFamily(model, tokenizer, cache, slots)

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import torch
 
 from workerpool.engine.families.family import Family
@@ -17,10 +18,14 @@ SPARE_POSITIONS = 24  # That a live sequence has blocks for, past its length.
 
 @contextlib.contextmanager
 def made_up(family: Family[Any], count: int, tokens: int, steps: int) -> Iterator[list[Sequence]]:
-    """Sequences with no voice and so many tokens of text, each with its slot and blocks."""
-    sequences = []
+    """Sequences with no voice and so many tokens of text, each with its slot and blocks.
+
+    They take the adapters in turn, and every third the stochastic solver, so that a comparison covers those too.
+    """
+    sequences, loras = [], (*family.capabilities.adapters, None)
     for n in range(count):
         job = Job(id=n, turns=[], voices=[], seed=n, cfg_scale=1.3, steps=steps, max_frames=64, required_frames=1)
+        job = msgspec.structs.replace(job, lora=loras[n % len(loras)], solver="sde" if n % 3 == 2 else "ode")
         sequences.append(sequence := family.sequence(job, [(n + at) % 100 for at in range(tokens)]))
         sequence.slot = family.slots.take(family.first_input(sequence))
     admission.admit(sequences, family.cache, now=0)

@@ -1,6 +1,7 @@
 """How a worker divides its memory. It follows from the config, so a model too large is never loaded."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,9 @@ from workerpool.messages import USUAL_BATCH, Start
 from workerpool.model.checkpoint import Checkpoint
 from workerpool.model.config import Config
 from workerpool.model.formats import WIDENED_AT_ONCE, TorchFormat
+from workerpool.model.lora.adapter import Adapter
+from workerpool.model.lora.low_rank import attached_bytes
+from workerpool.model.lora.variants import copies_bytes
 from workerpool.model.placement import Placement
 from workerpool.units import FRAME_SAMPLES
 
@@ -33,7 +37,9 @@ class Plan(NamedTuple):
     bytes: int  # All that the worker is expected to take.
 
 
-def plan(start: Start, placement: Placement, checkpoint: Checkpoint, total: int, free: int) -> Plan:
+def plan(
+    start: Start, placement: Placement, checkpoint: Checkpoint, total: int, free: int, adapters: Sequence[Adapter] = ()
+) -> Plan:
     """For a device with so many bytes. It asks the device nothing."""
     settings, config, language, device = start.settings, checkpoint.config, checkpoint.config.language, placement.device
     asked = settings.memory_budget(total)
@@ -42,9 +48,10 @@ def plan(start: Start, placement: Placement, checkpoint: Checkpoint, total: int,
     block_values = config.kv_layers * 2 * block_size * language.kv_heads * language.head_size
     block_bytes = block_values * placement.kv_dtype.itemsize
     row_kv, least_kv = POSITIONS_PER_ROW // block_size * block_bytes, fewest_blocks * block_bytes
+    adapter_bytes = attached_bytes(language, adapters, placement) + copies_bytes(checkpoint, adapters, placement)
 
     def weights(placement: Placement) -> int:
-        return placement.weight_bytes(checkpoint) // (start.sharers if placement.is_shared else 1)
+        return adapter_bytes + placement.weight_bytes(checkpoint) // (start.sharers if placement.is_shared else 1)
 
     def needs(batch: int, placement: Placement = placement) -> int:
         return weights(placement) + _working_bytes(config, placement, batch)
@@ -65,6 +72,7 @@ def plan(start: Start, placement: Placement, checkpoint: Checkpoint, total: int,
             advice = f"Pass --quantize int8, with which the weights take {_size(weights(in_int8))}"
         else:
             advice = _ways_to_more_memory(start, total, free, may_quantise=not placement.quantised)
+        advice += f". Of the weights, --lora takes {_size(adapter_bytes)}" if adapters else ""
         raise SetupError(
             f"the model does not fit: a worker on {device} may use {_size(allowed)}, but needs "
             f"{_size(weights(placement))} for weights, {_size(needs(batch) - weights(placement))} for its batch and "

@@ -25,8 +25,16 @@ class Matrix(Structure):
     _fields_ = _fields(("packed bias", c_void_p), ("format outputs inputs", c_long))
 
 
+class LowRank(Structure):
+    _fields_ = _fields(("down up updates", c_void_p), ("ranks parts", c_long))
+
+
 class LanguageLayer(Structure):
-    _fields_ = _fields(("attention_gain mlp_gain", c_void_p), ("qkv out up down", Matrix))
+    _fields_ = _fields(
+        ("attention_gain mlp_gain", c_void_p),
+        ("qkv out up down", Matrix),
+        ("qkv_low_rank out_low_rank up_low_rank down_low_rank", LowRank),
+    )
 
 
 class Stack(Structure):
@@ -34,7 +42,9 @@ class Stack(Structure):
 
 
 class Layout(Structure):
-    _fields_ = _fields(("kv positions indices tables cos sin", c_void_p), ("rows width blocks block_size", c_long))
+    _fields_ = _fields(
+        ("kv positions indices adapters tables cos sin", c_void_p), ("rows width blocks block_size", c_long)
+    )
 
 
 class HeadLayer(Structure):
@@ -51,7 +61,7 @@ class Head(Structure):
 
 
 class Batch(Structure):
-    _fields_ = _fields(("hidden cfg_scale timesteps coefficients", c_void_p), ("sequences steps", c_long))
+    _fields_ = _fields(("hidden cfg_scale step_noise timesteps coefficients", c_void_p), ("sequences steps", c_long))
 
 
 class CodecLayer(Structure):

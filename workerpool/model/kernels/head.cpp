@@ -19,12 +19,13 @@ struct Head {
 };
 
 struct Coefficients {
-  float alpha, sigma, keep, now, before;
+  float alpha, sigma, keep, now, before, spread;
 };
 
 struct Batch {
   const float* hidden;               // [sequences][2 branches][hidden]
   const float* cfg_scale;            // [sequences]
+  const float* step_noise;           // [steps][sequences][latent]
   const int64_t* timesteps;          // [steps][sequences]
   const Coefficients* coefficients;  // [steps][sequences]
   long sequences, steps;
@@ -102,11 +103,12 @@ class Denoising {
     team.share_rows(batch.sequences, latent, [&](long sequence) {
       const Coefficients c = batch.coefficients[step * batch.sequences + sequence];
       const float *positive = velocity[2 * sequence], *negative = velocity[2 * sequence + 1];
+      const float* noise = batch.step_noise + (step * batch.sequences + sequence) * latent;
       float *noisy = x[sequence], *previous = &cleans[sequence * latent];
       for (long i = 0; i < latent; i++) {
         const float guided = negative[i] + batch.cfg_scale[sequence] * (positive[i] - negative[i]);
         const float clean = c.alpha * noisy[i] - c.sigma * guided;
-        noisy[i] = c.keep * noisy[i] + c.now * clean + c.before * previous[i];
+        noisy[i] = c.keep * noisy[i] + c.now * clean + c.before * previous[i] + c.spread * noise[i];
         previous[i] = clean;
       }
     });

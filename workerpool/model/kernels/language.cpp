@@ -2,11 +2,13 @@
 
 #include "attention.h"
 #include "functions.h"
+#include "low_rank.h"
 #include "product.h"
 
 struct LanguageLayer {
   const float *attention_gain, *mlp_gain;
   Matrix qkv, out, up, down;
+  LowRank qkv_low_rank, out_low_rank, up_low_rank, down_low_rank;
 };
 
 struct Stack {
@@ -19,8 +21,9 @@ struct Stack {
 struct Layout {
   float* kv;  // [layers][2][blocks][block_size][kv_heads][head_size]
   const int64_t *positions, *indices;
-  const int32_t* tables;   // [rows][width]
-  const float *cos, *sin;  // [rows][head_size / 2]
+  const int64_t* adapters;  // Or null, if all rows are the base model's.
+  const int32_t* tables;    // [rows][width]
+  const float *cos, *sin;   // [rows][head_size / 2]
   long rows, width, blocks, block_size;
 };
 
@@ -33,6 +36,7 @@ class Pass {
         kv_width(stack.kv_heads * stack.head_size),
         longest(*std::max_element(layout.positions, layout.positions + layout.rows) + 1),
         workspace(matrices(stack), layout.rows, threads),
+        adapting(layout.adapters, layout.rows, most_ranks(stack)),
         attended_values(allocate<float>(layout.rows * stack.heads * stack.head_size)),
         scores(allocate<float>(threads * MOST_HEADS * longest)) {}
 
@@ -42,20 +46,20 @@ class Pass {
     Rows y{};  // The last product. Each residual is added while the next product's inputs are made.
     for (long index = 0; index < stack.count; index++) {
       const LanguageLayer& layer = stack.layers[index];
-      y = workspace.multiply(team, layer.qkv, rows, [&](long row, float* input) {
+      y = adapting.multiply(team, workspace, layer.qkv, layer.qkv_low_rank, [&](long row, float* input) {
         if (index) add(y[row], hidden, x[row]);
         normalise(x[row], layer.attention_gain, hidden, stack.eps, input);
       });
       team.share(rows, [&](long row) { rotate_and_keep(index, row, y[row]); });
       attend_all(team, index, y, attended);
-      y = workspace.multiply(team, layer.out, rows,
-                             [&](long row, float* input) { std::copy_n(attended[row], attended.stride, input); });
-      y = workspace.multiply(team, layer.up, rows, [&](long row, float* input) {
+      y = adapting.multiply(team, workspace, layer.out, layer.out_low_rank,
+                            [&](long row, float* input) { std::copy_n(attended[row], attended.stride, input); });
+      y = adapting.multiply(team, workspace, layer.up, layer.up_low_rank, [&](long row, float* input) {
         add(y[row], hidden, x[row]);
         normalise(x[row], layer.mlp_gain, hidden, stack.eps, input);
       });
-      y = workspace.multiply(team, layer.down, rows,
-                             [&](long row, float* input) { swiglu(y[row], layer.down.inputs, input); });
+      y = adapting.multiply(team, workspace, layer.down, layer.down_low_rank,
+                            [&](long row, float* input) { swiglu(y[row], layer.down.inputs, input); });
     }
     if (stack.count) team.share(rows, [&](long row) { add(y[row], hidden, x[row]); });
   }
@@ -69,6 +73,15 @@ class Pass {
       all.insert(all.end(), {&layer->qkv, &layer->out, &layer->up, &layer->down});
     }
     return all;
+  }
+
+  static long most_ranks(const Stack& stack) {
+    long most = 0;
+    for (const LanguageLayer* layer = stack.layers; layer < stack.layers + stack.count; layer++) {
+      most = std::max({most, layer->qkv_low_rank.ranks, layer->out_low_rank.ranks, layer->up_low_rank.ranks,
+                       layer->down_low_rank.ranks});
+    }
+    return most;
   }
 
   Rows pool(long layer, Side side) const {
@@ -113,6 +126,7 @@ class Pass {
   const Rows x;
   const long kv_width, longest;
   const Workspace workspace;
+  const Adapting adapting;
   const Buffer<float> attended_values, scores;
 };
 
