@@ -107,6 +107,8 @@ async def _until_revoked(request: web.Request, handler: Handler, account: Accoun
         socket = request[_SOCKET]
         await socket.close(code=WSCloseCode.POLICY_VIOLATION, message=error.message.encode())
         return socket
+    finally:
+        request.pop(_SOCKET, None)  # The socket refers back to the request, and may hold a large message.
 
 
 def _canonical(origin: str) -> str:
