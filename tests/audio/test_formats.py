@@ -40,6 +40,6 @@ def test_only_a_copy_is_cheap():
 
 def test_format_follows_the_extension():
     assert [format_of(Path(name)) for name in ("a.b.MP3", "a.ogg", "a.raw")] == ["mp3", "opus", "pcm"]
-    for name in ("book.m4a", "wav"):
+    for name in ("book.wma", "wav"):
         with pytest.raises(InvalidRequest, match=r"\.wav, \.pcm, \.mp3"):
             format_of(Path(name))

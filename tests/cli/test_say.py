@@ -19,7 +19,7 @@ from tests.http.sound import said
 from tests.http.stage import FRAME, Stage, ask
 from tests.support import READBACK, free_port, heard, until
 from workerpool.cli import main
-from workerpool.cli.say.output import Output
+from workerpool.cli.output import Output
 from workerpool.messages import Failed, Finished, Segment
 
 SAY = [sys.executable, "-m", "workerpool", "say"]
@@ -61,10 +61,24 @@ def test_here_and_on_a_server_give_the_same_files(say, tones):
     )
 
 
-@pytest.mark.parametrize("extension", ["wav", "MP3", "ogg", "aac", "flac", "pcm"])
+@pytest.mark.parametrize("extension", ["wav", "MP3", "ogg", "aac", "m4a", "flac", "pcm"])
 def test_the_format_follows_the_extension(say, extension):
     assert say("To", "the end.", "-o", f"out.{extension}")[0] == 0
     assert said(Path(f"out.{extension}").read_bytes(), extension) == "To the end."
+
+
+def test_m4a_can_be_piped(daemon):
+    command = [*SAY, "To the end.", "-o", "-", "--format", "m4a", "--url", daemon.url]
+    assert said(subprocess.run(command, capture_output=True, check=True).stdout, "m4a") == "To the end."
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [(["--lora", "french"], "french"), (["--lora", "a=b"], "only the name"), (["--lora=a", "--lora=b"], "one adapter")],
+)
+def test_an_adapter_is_never_ignored(say, flags, advice):
+    status, [line] = say("Hi.", "-o", "out.wav", *flags)
+    assert (status, advice in line) == (2, True)
 
 
 def test_speed_and_rate_apply_once_and_subtitles_follow(say):

@@ -71,7 +71,9 @@ def test_a_dry_run_is_the_same_here_and_on_a_server_and_writes_nothing(dry_run, 
     Path("script.txt").write_bytes(SAVED["Word"])
     words = "--file", "script.txt", "--voice", '{"Zoé": "b", "Finn": "c", "Ann": "d"}', "-o", "out.wav"
     preview, told = dry_run(*words, "--voices", tones, "--model", "/nowhere")
-    assert dry_run(*words, "--url", daemon.url) == (preview, told)
+    servers, told_there = dry_run(*words, "--url", daemon.url)
+    assert servers.pop("model") and all(turn.pop("voice_digest") for turn in servers["turns"])  # These need a model.
+    assert (servers, told_there) == (preview, told)
     assert (turns(preview), [turn["speaker"] for turn in preview["turns"]]) == (SPOKEN, ["Zoé", "Finn", "Zoé"])
     guess, silent = preview["warnings"]
     assert ("cp1252" in guess, "Ann" in silent, preview["estimated_seconds"] > 1) == (True, True, True)

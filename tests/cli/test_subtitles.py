@@ -8,8 +8,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from workerpool.cli.say.layout import lay_out
-from workerpool.cli.say.subtitles import render, timed_turns
+from workerpool.cli.subtitles import render, timed_turns
+from workerpool.cli.subtitles.layout import lay_out
 from workerpool.pool.jobs import Caption
 from workerpool.text import parse_script
 

@@ -24,13 +24,18 @@ _CODECS = {
     "mp3": ("mp3", "libmp3lame", 96_000),
     "opus": ("ogg", "libopus", 48_000),
     "aac": ("adts", "aac", 64_000),
+    "m4a": ("ipod", "aac", 64_000),
     "flac": ("flac", "flac", 0),
     "mulaw": ("mulaw", "pcm_mulaw", 0),
     "alaw": ("alaw", "pcm_alaw", 0),
 }
 # Muxers hold back up to a second by default. A tag before the first mp3 frame would land in the
 # middle of the audio for a client that joins one reply to the next.
-_LIVE_MUXING = {"mp3": {"id3v2_version": "0"}, "ogg": {"page_duration": "20000"}}
+_LIVE_MUXING = {
+    "mp3": {"id3v2_version": "0"},
+    "ogg": {"page_duration": "20000"},
+    "ipod": {"movflags": "+delay_moov+default_base_moof", "frag_duration": "1000000"},
+}
 # AAC is padded to this multiple of the encoder's rate, which the encoder exceeds at the start of speech.
 _AAC_HEADROOM = 1.5
 

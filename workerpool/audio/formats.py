@@ -29,6 +29,8 @@ FORMATS = {
     "mulaw": Format("audio/basic", (".mulaw", ".ulaw", ".ul"), (8_000,)),
     "alaw": Format("audio/x-alaw-basic", (".alaw", ".al"), (8_000,)),
 }
+# `say` also writes these, which are no use as a live stream.
+_FILE_FORMATS = FORMATS | {"m4a": Format("audio/mp4", (".m4a",), _MPEG_RATES)}
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,11 @@ class Encoding:
     bit_rate: int | None = None  # Bits a second, for a lossy format. The default follows the sample rate.
 
     def __post_init__(self) -> None:
-        if self.format not in FORMATS:
-            raise InvalidRequest(f"Unknown format {self.format[:50]!r}; use {', '.join(FORMATS)}.", param="format")
-        rates = FORMATS[self.format].rates
+        if self.format not in _FILE_FORMATS:
+            raise InvalidRequest(
+                f"Unknown format {self.format[:50]!r}; use {', '.join(_FILE_FORMATS)}.", param="format"
+            )
+        rates = _FILE_FORMATS[self.format].rates
         if self.rate not in rates:
             allowed = f"{rates[0]} to {rates[-1]}" if isinstance(rates, range) else ", ".join(map(str, rates))
             raise InvalidRequest(
@@ -52,14 +56,14 @@ class Encoding:
 
     @property
     def content_type(self) -> str:
-        return FORMATS[self.format].content_type
+        return _FILE_FORMATS[self.format].content_type
 
     @property
     def rate(self) -> int:
         """The sample rate of the output."""
         if self.sample_rate is not None:
             return self.sample_rate
-        rates = FORMATS[self.format].rates
+        rates = _FILE_FORMATS[self.format].rates
         return SAMPLE_RATE if SAMPLE_RATE in rates else rates[0]
 
     @property
@@ -70,8 +74,8 @@ class Encoding:
 
 def format_of(path: Path) -> str:
     """The format that a file's extension stands for."""
-    for name, format in FORMATS.items():
+    for name, format in _FILE_FORMATS.items():
         if path.suffix.lower() in format.extensions:
             return name
-    known = ", ".join(format.extensions[0] for format in FORMATS.values())
+    known = ", ".join(format.extensions[0] for format in _FILE_FORMATS.values())
     raise InvalidRequest(f"Cannot tell the audio format of {path.name!r}; end the name in {known}.", param="format")

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 
 from workerpool.cli.flags import Parser
 from workerpool.errors import InvalidRequest, SetupError, TTSError
+from workerpool.version import __version__
 
 # Each is a module here with `add_arguments(parser)` and `run(args)`, imported only when it is asked for.
 COMMANDS = {
     "serve": "Serve text-to-speech over HTTP (the default).",
     "say": "Speak a text or a script into an audio file.",
+    "book": "Make an audiobook from an EPUB, a text or a script.",
     "check": "Prove that the fast paths are right on this device, and time them.",
     "voices": "List, add and remove voices.",
     "plan": "Print the commands that start a topology.",
@@ -48,6 +50,7 @@ def _run(words: list[str]) -> int:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
+    parser.add_argument("--version", action="version", version=f"workerpool {__version__}")
     command = importlib.import_module(f"workerpool.cli.{name}")
     command.add_arguments(parser)
     status: int = command.run(parser.parse_args(words))

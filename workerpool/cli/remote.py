@@ -1,4 +1,4 @@
-"""A running server, as `say` and `voices` reach it with --url."""
+"""A running server, as `say`, `book` and `voices` reach it with --url."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from workerpool.errors import NO_WORKER_FREE, InvalidRequest, SetupError, TTSError
+from workerpool.errors import NO_WORKER_FREE, InvalidRequest, LimitReached, QueueFull, SetupError, TTSError
 from workerpool.loadtest.calling import TIMEOUT, base_address, complaint, key_headers
 from workerpool.settings import doc
 
@@ -25,13 +25,13 @@ class Remote(msgspec.Struct, frozen=True):
     api_key: Annotated[str | None, doc("That server's key.")] = None
 
     def ask(self, method: str, path: str, answer: type[T], **body: Any) -> T:
-        """A JSON reply, for a caller with no event loop."""
+        """`fetch`, for a caller with no event loop."""
+        return asyncio.run(self.fetch(method, path, answer, **body))
 
-        async def ask() -> T:
-            async with self.call(method, path, **body) as reply:
-                return msgspec.json.decode(await reply.read(), type=answer)
-
-        return asyncio.run(ask())
+    async def fetch(self, method: str, path: str, answer: type[T], **body: Any) -> T:
+        """A JSON reply."""
+        async with self.call(method, path, **body) as reply:
+            return msgspec.json.decode(await reply.read(), type=answer)
 
     @contextlib.asynccontextmanager
     async def call(self, method: str, path: str, **body: Any) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -56,7 +56,9 @@ class Remote(msgspec.Struct, frozen=True):
 
 async def _refusal(reply: aiohttp.ClientResponse) -> TTSError:
     ours = await complaint(reply)
-    if ours and (b'"queue_full"' in await reply.read() or ours.startswith(NO_WORKER_FREE)):  # Not a gateway's 429.
+    body = await reply.read()
+    is_full = any(f'"{kind.code}"'.encode() in body for kind in (QueueFull, LimitReached))  # Not a gateway's 429.
+    if ours and (is_full or ours.startswith(NO_WORKER_FREE)):
         return Busy(ours)
     message = ours or f"The server answered {reply.status} {reply.reason}. Check --url."
     if reply.status == 401:

@@ -5,20 +5,28 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Coroutine
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
 from workerpool.audio import Encoding, format_of
-from workerpool.cli.flags import add_flags, given, refuse_flags, settings_from, variable_of
+from workerpool.cli import subtitles
+from workerpool.cli.flags import add_flags, given, settings_from, variable_of
+from workerpool.cli.output import check_writable, standard_output, tell, writing
 from workerpool.cli.remote import Remote
 from workerpool.cli.remote_library import ServersLibrary
-from workerpool.cli.say import subtitles
-from workerpool.cli.say.output import Output, has_content, writing
-from workerpool.cli.say.recording import Recording, standard_output
-from workerpool.cli.say.sources import Outcome, speak_here, speak_there
+from workerpool.cli.say.recording import Recording
+from workerpool.cli.signals import until_signalled
+from workerpool.cli.speaking import (
+    Outcome,
+    local_options,
+    local_settings,
+    running,
+    speak_here,
+    speak_there,
+    speech_flags,
+)
 from workerpool.errors import SetupError, TooLarge, TTSError
 from workerpool.options import MAX_TEXT_BYTES, Options
 from workerpool.pool import Pool
@@ -27,7 +35,7 @@ from workerpool.settings import Settings, doc
 from workerpool.text import Script, decode_text, parse_script
 from workerpool.text.lexicon import read_lexicon
 
-REQUEST_FLAGS = ("voice", "seed", "speed", "sample_rate", "max_seconds", "cfg_scale", "ddpm_steps")
+REQUEST_FLAGS = ("voice", "seed", "speed", "sample_rate", "max_seconds", "cfg_scale", "ddpm_steps", "solver")
 _NOT_FOR_THE_ENGINE = (*REQUEST_FLAGS, "lexicon")
 MAX_FILE_BYTES = 4 * MAX_TEXT_BYTES + 4  # As UTF-32.
 WORTH_COMPILING = 2_000  # Characters. A shorter text is spoken before torch.compile would be done.
@@ -59,17 +67,16 @@ def run(args: argparse.Namespace) -> int:
     os.environ.pop(variable_of("api_key"), None)  # Workers inherit the environment.
     output = _checked_output(say, given(args, "voice"))
     text, warnings = _text(args.words, say)
-    values = {name: given(args, name) for name in REQUEST_FLAGS} | {"text": text, "normalize": not say.no_normalize}
+    values = speech_flags(args, REQUEST_FLAGS, remote) | {"text": text, "normalize": not say.no_normalize}
     values["lexicon"] = read_lexicon(say.lexicon) if say.lexicon else None
     if remote.url:
-        refuse_flags(args, Settings, "is for a local engine; drop it, or drop --url", skip=_NOT_FOR_THE_ENGINE)
         pool, asked = None, Options.checked(values, lambda: ServersLibrary(remote).names(None))
     else:
         pool, asked = _local(args, values, piped=say.output == "-")
     encoding = Encoding(say.format or (format_of(output) if output else "wav"), asked.sample_rate, asked.speed)
     script = parse_script(asked.text, asked.voice, normalize=asked.normalize)
     for warning in *warnings, *script.warnings:
-        _tell(warning)
+        tell(warning)
     if say.dry_run:
         preview = pool.preview(asked) if pool else _servers_preview(remote, asked)
         preview.warnings[:0] = warnings
@@ -78,21 +85,18 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     # Encoding happens here in either case, as only a file that can seek gets its true length.
-    options = msgspec.structs.replace(asked, format="pcm", sample_rate=None, speed=1.0, stream=True)
+    options = msgspec.structs.replace(asked, format="pcm", sample_rate=None, speed=1.0, stream=True, priority="batch")
     recording = Recording(output, encoding, min(_expected_seconds(script), options.max_seconds or float("inf")))
-    if pool:
-        speech = speak_here(pool, options, recording.write, recording.tell)
-    else:
-        speech = speak_there(remote, options, recording.write, _tell)
+    speech = _speak_once(pool, options, recording) if pool else speak_there(remote, options, recording.write, tell)
     try:
         with recording:
-            outcome = asyncio.run(_until_signalled(speech))
+            outcome = asyncio.run(until_signalled(speech))
     except Exception:
         if recording.seconds:
-            _tell(recording.remains)
+            tell(recording.remains)
         raise
     if isinstance(outcome, signal.Signals):
-        _tell(f"Interrupted; {recording.remains}" if recording.seconds else "Interrupted.")
+        tell(f"Interrupted; {recording.remains}" if recording.seconds else "Interrupted.")
         return 128 + outcome
     if not recording.seconds:
         raise TTSError("The model made no audio. Try another --seed.")
@@ -100,33 +104,18 @@ def run(args: argparse.Namespace) -> int:
     if say.subtitles:
         _write_subtitles(Path(say.subtitles), script, outcome, encoding.speed)
     cut = " It reached its length limit, so the text may be unfinished." if outcome.ending == "limit" else ""
-    _tell(f"Wrote {recording.length} to {recording.name}, with seed {outcome.seed}.{cut}")
+    tell(f"Wrote {recording.length} to {recording.name}, with seed {outcome.seed}.{cut}")
     return 0
 
 
 def _checked_output(say: Say, voice: str | None) -> Path | None:
-    """A run can take hours, so find out now whether its results can be kept. None is standard output."""
+    """None is standard output."""
     if not say.output and not say.dry_run:
         raise SetupError("Name the audio file with -o, as in `-o speech.wav`; `-o -` is standard output.")
     if say.output == "-" and not say.dry_run and sys.stdout.isatty():
         raise SetupError("Standard output is a terminal; pipe it to a player, or give -o a file.")
-    if say.subtitles is not None and Path(say.subtitles).suffix.lower() not in subtitles.EXTENSIONS:
-        raise SetupError("--subtitles: end the name in .srt or .vtt")
-    taken = {os.path.realpath(name) for name in (say.file, say.lexicon, voice) if name}
-    for name in filter(None, (None if say.output == "-" else say.output, say.subtitles)):
-        path = Path(os.path.realpath(name))
-        if str(path) in taken:
-            raise SetupError(f"{name!r} is named twice, and would be overwritten; give each file its own name.")
-        taken.add(str(path))
-        try:
-            if path.is_dir() or not path.parent.is_dir():
-                raise SetupError(f"Cannot write {name!r}: name a file in a folder that exists.")
-            if not os.access(name if Path(name).exists() else path.parent, os.W_OK):
-                raise SetupError(f"Cannot write {name!r}: it is read-only; choose another place.")
-            if has_content(Path(name)) and not os.access(path.parent, os.W_OK):
-                raise SetupError(f"Cannot replace {name!r} safely: its folder is read-only; choose another place.")
-        except OSError as error:
-            raise SetupError(f"Cannot write {name!r}: {error.strerror}.") from None
+    subtitles.check_name(say.subtitles)
+    check_writable([None if say.output == "-" else say.output, say.subtitles], inputs=[say.file, say.lexicon, voice])
     return Path(say.output) if say.output and say.output != "-" else None
 
 
@@ -154,60 +143,26 @@ def _expected_seconds(script: Script) -> float:
 
 
 def _local(args: argparse.Namespace, values: dict[str, Any], *, piped: bool) -> tuple[Pool, Options]:
-    """A pool for one caller, who may take their time. Here a lone voice may be a file."""
-    suited = {"batch_per_worker": 1, "reader_timeout": 1e9}
-    changes: dict[str, Any] = {name: value for name, value in suited.items() if given(args, name) is None}
-    if is_file := os.path.isfile(values["voice"] or ""):  # noqa: PTH113 (never raises)
-        changes["voice"] = values["voice"]
-    settings = msgspec.structs.replace(settings_from(args, Settings, skip=_NOT_FOR_THE_ENGINE), **changes)
+    """A pool for one caller, who may take their time."""
+    settings = local_settings(args, _NOT_FOR_THE_ENGINE, batch_per_worker=1)
     if settings.device == "auto":  # One stream keeps only one GPU busy.
         settings = msgspec.structs.replace(settings, workers=settings.workers or 1)
     # A file cannot stutter.
     pool = Pool(settings, warn_if_slow=piped, brief=len(values["text"]) < WORTH_COMPILING)
-    if is_file:
-        return pool, msgspec.structs.replace(Options.checked(values | {"voice": None}), voice=pool.library.default_name)
-    return pool, Options.checked(values, pool.library.names)
+    return pool, local_options(pool, values)
+
+
+async def _speak_once(pool: Pool, options: Options, recording: Recording) -> Outcome:
+    async with running(pool, options, recording.tell):
+        return await speak_here(pool, options, recording.write)
 
 
 def _servers_preview(remote: Remote, options: Options) -> Preview:
     return remote.ask("POST", "/v1/audio/script", Preview, json=msgspec.to_builtins(options))
 
 
-async def _until_signalled(speech: Coroutine[Any, Any, Outcome]) -> Outcome | signal.Signals:
-    """A signal stops the speech between two writes, never inside one. A second signal ends the process."""
-    task, caught = asyncio.create_task(speech), []
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
-        numbers.append(signal.SIGHUP)
-
-    def on_signal(number: int, _: object) -> None:
-        caught.append(signal.Signals(number))
-        signal.signal(number, signal.SIG_DFL)
-        task.get_loop().call_soon_threadsafe(task.cancel)
-
-    before = {number: signal.signal(number, on_signal) for number in numbers}
-    try:
-        return await task
-    except asyncio.CancelledError:
-        return caught[0]
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
 def _write_subtitles(path: Path, script: Script, outcome: Outcome, speed: float) -> None:
     if any(caption.text is None for caption in outcome.captions):
-        _tell(f"The model's marks do not match the turns, so times in {path} are estimated.")
+        tell(f"The model's marks do not match the turns, so times in {path} are estimated.")
     turns = subtitles.timed_turns(script, outcome.captions, whole=outcome.ending == "stop")
-    output = Output(path)
-    try:
-        with writing(str(path)), output.open() as file:
-            file.write(subtitles.render(turns, path.suffix.lower(), speed).encode())
-    except TTSError:
-        output.discard()
-        raise
-    output.commit()
-
-
-def _tell(message: str) -> None:
-    print("workerpool:", message, file=sys.stderr)
+    subtitles.write(path, turns, speed)

@@ -1,9 +1,5 @@
 """The audio file that `say` writes, and its progress bar."""
 
-import fcntl
-import io
-import os
-import sys
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -11,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from workerpool.audio import Encoding, FileEncoder
-from workerpool.cli.say.output import Output, writing
+from workerpool.cli.output import Output, standard_output, writing
 from workerpool.units import SAMPLE_BYTES, SAMPLE_RATE
 
 
@@ -86,14 +82,3 @@ class Recording:
     def length(self) -> str:
         minutes, seconds = divmod(round(self.seconds), 60)
         return f"{minutes} min {seconds} s" if minutes else f"{self.seconds:.1f} s"
-
-
-class _AppendOnly(io.BufferedWriter):
-    def seekable(self) -> bool:
-        return False
-
-
-def standard_output() -> BinaryIO:
-    """After `>>`, a header that was written again would land at the end."""
-    raw = io.FileIO(sys.stdout.fileno(), "w", closefd=False)
-    return _AppendOnly(raw) if fcntl.fcntl(raw, fcntl.F_GETFL) & os.O_APPEND else io.BufferedWriter(raw)

@@ -1,14 +1,17 @@
-"""A file that `say` writes. An older one of that name is replaced only by a whole result."""
+"""Where a command's results go. An older file is replaced only by a whole result."""
 
 import contextlib
+import fcntl
+import io
 import itertools
 import os
 import shutil
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from workerpool.errors import TTSError
+from workerpool.errors import SetupError, TTSError
 
 _MAX_STEM_BYTES = 200  # It leaves room for the rest of a partial file's name.
 
@@ -51,6 +54,25 @@ class Output:
                 self.partial.unlink()
 
 
+def check_writable(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:
+    """A run can take hours, so find out at its start whether its results can be kept."""
+    taken = {os.path.realpath(name) for name in inputs if name}
+    for name in filter(None, outputs):
+        path = Path(os.path.realpath(name))
+        if str(path) in taken:
+            raise SetupError(f"{name!r} is named twice, and would be overwritten; give each file its own name.")
+        taken.add(str(path))
+        try:
+            if path.is_dir() or not path.parent.is_dir():
+                raise SetupError(f"Cannot write {name!r}: name a file in a folder that exists.")
+            if not os.access(name if Path(name).exists() else path.parent, os.W_OK):
+                raise SetupError(f"Cannot write {name!r}: it is read-only; choose another place.")
+            if has_content(Path(name)) and not os.access(path.parent, os.W_OK):
+                raise SetupError(f"Cannot replace {name!r} safely: its folder is read-only; choose another place.")
+        except OSError as error:
+            raise SetupError(f"Cannot write {name!r}: {error.strerror}.") from None
+
+
 def has_content(path: Path) -> bool:
     """A device, a pipe or an empty file has nothing to lose."""
     return path.is_file() and path.stat().st_size > 0
@@ -62,3 +84,18 @@ def writing(name: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise TTSError(f"Cannot write to {name}: {error.strerror}.") from None
+
+
+def tell(message: str) -> None:
+    print("workerpool:", message, file=sys.stderr)
+
+
+class _AppendOnly(io.BufferedWriter):
+    def seekable(self) -> bool:
+        return False
+
+
+def standard_output() -> BinaryIO:
+    """After `>>`, a header that was written again would land at the end."""
+    raw = io.FileIO(sys.stdout.fileno(), "w", closefd=False)
+    return _AppendOnly(raw) if fcntl.fcntl(raw, fcntl.F_GETFL) & os.O_APPEND else io.BufferedWriter(raw)

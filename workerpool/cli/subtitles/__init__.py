@@ -4,16 +4,17 @@ import bisect
 import html
 import itertools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import pysubs2
 import regex
 
-from workerpool.cli.say.layout import lay_out
+from workerpool.cli.output import Output, writing
+from workerpool.cli.subtitles.layout import lay_out
+from workerpool.errors import SetupError, TTSError
 from workerpool.pool.jobs import Caption
 from workerpool.pool.preview import usual_seconds
 from workerpool.text import Script
-
-EXTENSIONS = (".srt", ".vtt")
 
 # An invisible joiner keeps text from being taken for markup. pysubs2 obeys escapes such as \n, and cannot quote them.
 _VTT_MARKUP = regex.compile(r"(?<=\\)(?=[hnNp])")
@@ -21,6 +22,22 @@ _VTT_MARKUP = regex.compile(r"(?<=\\)(?=[hnNp])")
 _SRT_MARKUP = regex.compile(rf"{_VTT_MARKUP.pattern}|(?<=<)(?=[\w/])|(?<=\{{)(?=\\|\w:)|(?<=--)(?=>)")
 
 _Line = tuple[str | None, str | None]  # Who says it, and what.
+
+
+def check_name(name: str | None) -> None:
+    if name is not None and Path(name).suffix.lower() not in (".srt", ".vtt"):
+        raise SetupError("--subtitles: end the name in .srt or .vtt")
+
+
+def write(path: Path, turns: Sequence[Caption], speed: float = 1) -> None:
+    text, output = render(turns, path.suffix.lower(), speed), Output(path)
+    try:
+        with writing(str(path)), output.open() as file:
+            file.write(text.encode())
+    except TTSError:
+        output.discard()
+        raise
+    output.commit()
 
 
 def timed_turns(script: Script, captions: Sequence[Caption], *, whole: bool) -> list[Caption]:

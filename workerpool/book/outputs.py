@@ -1,0 +1,140 @@
+"""The two forms of a finished book. Each is put together in the work folder, and moved out when it is whole."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import regex
+
+from workerpool.book.document import Book
+from workerpool.book.making import Kept
+from workerpool.book.mastering import Master
+from workerpool.book.store import Store, WrittenFile
+from workerpool.book.tagged import ACX_MP3, M4B, TaggedFile
+
+_NOT_IN_A_NAME = regex.compile(r'[\p{C}\s<>:"/\\|?*]+')  # On any common file system.
+_MAX_TITLE_BYTES = 100
+
+
+class Placed(NamedTuple):
+    """Times are in seconds. They run on through the chapters, even if those are files of their own."""
+
+    kept: Kept
+    chapter: int
+    chapter_start: float
+    start: float
+    end: float
+
+
+class Output:
+    def __init__(self, path: Path, book: Book, store: Store, speed: float) -> None:
+        self.path = path
+        self.placed: list[Placed] = []
+        self.seconds = 0.0
+        self._book, self._store, self._speed = book, store, speed
+        self._tags = {"album": book.title, "artist": book.author, "album_artist": book.author, "genre": "Audiobook"}
+
+    def add(self, number: int, kept: Sequence[Kept]) -> Iterator[None]:
+        """Masters the chapter with this number, counted from 1. It yields often, so that it can be stopped."""
+        raise NotImplementedError
+
+    def publish(self) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+    def _write(self, file: TaggedFile, master: Master, number: int, kept: Sequence[Kept], rate: int) -> Iterator[None]:
+        before, at = file.samples, self.seconds
+        for samples in master.render():
+            file.write(samples)
+            yield
+        spans = zip(kept, master.spans, strict=True)
+        self.placed += [Placed(each, number, at, at + span.start, at + span.end) for each, span in spans]
+        self.seconds += (file.samples - before) / rate
+
+
+class OneFile(Output):
+    def __init__(self, path: Path, book: Book, store: Store, speed: float) -> None:
+        super().__init__(path, book, store, speed)
+        self._partial = store.partial / "book.m4b"
+        tags = self._tags | {"title": book.title, "media_type": "2"}  # Apple's number for an audiobook.
+        self._file = TaggedFile(self._partial, M4B, tags, book.cover)
+        self._chapters: list[tuple[str, int]] = []
+
+    def add(self, number: int, kept: Sequence[Kept]) -> Iterator[None]:
+        self._chapters.append((self._book.chapters[number - 1].title, self._file.samples))
+        yield from self._write(self._file, Master(self._store, kept, self._speed, M4B.rate), number, kept, M4B.rate)
+
+    def publish(self) -> None:
+        self._file.finish(self._chapters)
+        _move(self._partial, self.path)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Mp3Folder(Output):
+    def __init__(self, path: Path, book: Book, store: Store, speed: float) -> None:
+        super().__init__(path, book, store, speed)
+        self._partial = store.partial / "mp3"
+        self._partial.mkdir()
+        self._written: list[WrittenFile] = []
+
+    def add(self, number: int, kept: Sequence[Kept]) -> Iterator[None]:
+        title, count = self._book.chapters[number - 1].title, len(self._book.chapters)
+        words = _NOT_IN_A_NAME.sub(" ", title).encode()[:_MAX_TITLE_BYTES].decode(errors="ignore").strip(" .")
+        path = self._partial / (f"{number:0{max(2, len(str(count)))}} {words}".rstrip() + ".mp3")
+        master = Master(self._store, kept, self._speed, ACX_MP3.rate)
+        yield from master.fit_to_acx()
+        tags = self._tags | {"title": title, "track": f"{number}/{count}"}
+        with closing(TaggedFile(path, ACX_MP3, tags, self._book.cover)) as file:
+            yield from self._write(file, master, number, kept, ACX_MP3.rate)
+            file.finish()
+        self._written.append(WrittenFile(path.name, number, _digest(path)))
+
+    def publish(self) -> None:
+        """An mp3 of an earlier run goes if its chapter has a new file or is gone, unless the user has changed it."""
+        index, names = self._store.index, {file.name for file in self._written}
+        numbers, older = {file.chapter for file in self._written}, index.written
+        index.written = [*older, *self._written]  # So that a kill leaves no file of ours unlisted.
+        self._store.save_index()
+        if self.path.exists():
+            for file in self._written:
+                _move(self._partial / file.name, self.path / file.name)
+        else:
+            for file in self._written:
+                _sync(self._partial / file.name)
+            shutil.move(self._partial, self.path.resolve())
+        index.written = [*self._written]
+        present = {path.name: path for path in self.path.iterdir() if path.is_file() and path.name not in names}
+        for file in older:
+            if not (path := present.pop(file.name, None)):
+                continue
+            if file.chapter not in numbers and file.chapter <= len(self._book.chapters):
+                index.written.append(file)
+            # Where letter case is ignored, an old name may now be that of a new file.
+            elif _digest(path) == file.sha256 and not any(path.samefile(self.path / name) for name in names):
+                path.unlink()
+        self._store.save_index()
+
+
+def _move(new: Path, path: Path) -> None:
+    _sync(new)
+    if path.exists():
+        shutil.copymode(path, new)
+    shutil.move(new, path.resolve())
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
