@@ -59,7 +59,8 @@ def test_a_slot_and_blocks_poisoned_with_nan_affect_neither_their_next_owner_nor
     assert "not a number" in rig.endings[victim].reason
 
     heir = rig.add(**case)
-    rig.step()
+    while not rig.audio[heir]:
+        rig.step()
     assert (engine.sequences[heir].slot, engine.sequences[heir].blocks.owned) == (slot, blocks)
     rig.finish()
     assert min(snr(clean, rig.audio[heir]), snr(clean, rig.audio[neighbour])) > 70

@@ -2,10 +2,12 @@
 
 import importlib.util
 import io
+import itertools
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -16,7 +18,7 @@ from tests.support import Daemon
 from workerpool.engine.piper.engine import PiperEngine
 from workerpool.engine.piper.voices import load_readers
 from workerpool.errors import SetupError
-from workerpool.messages import Audio, Failed, Finished, Job, Segment, Turn, Voice
+from workerpool.messages import Audio, Failed, Finished, Hold, Job, Segment, Stats, Turn, Voice
 from workerpool.units import SAMPLE_RATE
 
 needs_piper = pytest.mark.skipif(not importlib.util.find_spec("piper"), reason="needs the piper extra")
@@ -34,7 +36,7 @@ def readers():
 
 @pytest.fixture
 def engine(readers):
-    return PiperEngine(readers)
+    return PiperEngine(readers, 0.01)
 
 
 def job(id, *turns, voices=("hazel",), max_frames=1000, listener=False):
@@ -94,11 +96,34 @@ def test_jobs_take_turns_by_the_sentence(engine):
     assert [event.id for event in drain(engine) if isinstance(event, Audio)] == [1, 2, 1, 2, 1]
 
 
-def test_a_listener_gets_every_other_turn_beside_many_files(engine):
-    for id in 1, 2, 3:
+def test_a_listener_goes_first_until_it_has_a_buffer_and_files_then_take_their_turns(engine, monkeypatch):
+    monkeypatch.setattr("workerpool.engine.piper.engine.time", SimpleNamespace(monotonic=lambda: 1.0))
+    for id in 1, 2:
         engine.add(job(id, "One."))
-    engine.add(job(9, "One. Two. Three.", listener=True))
-    assert [event.id for event in drain(engine) if isinstance(event, Audio)] == [9, 1, 9, 2, 9, 3]
+    engine.add(
+        job(9, "One. " + "This sentence is long enough to play for well over three seconds. " * 2, listener=True)
+    )
+    assert [event.id for event in drain(engine) if isinstance(event, Audio)] == [9, 9, 1, 2, 9]
+
+
+def test_the_listener_nearest_to_an_underrun_goes_first_and_one_that_gives_way_goes_last(engine, monkeypatch):
+    monkeypatch.setattr("workerpool.engine.piper.engine.time", SimpleNamespace(monotonic=lambda: 1.0))
+    for id in 1, 2, 3, 4:
+        engine.add(job(id, "One.", listener=id < 4))
+    for change in Hold(1, False, 9), Hold(3, True, 2), Hold(4, True, 1):
+        engine.hold(change)
+    assert [event.id for event in drain(engine) if isinstance(event, Audio)] == [4, 3, 2, 1]
+
+
+def test_a_file_gets_a_sentence_though_listeners_are_always_due(engine, monkeypatch):
+    monkeypatch.setattr("workerpool.engine.piper.engine.time", SimpleNamespace(monotonic=itertools.count().__next__))
+    engine.add(job(1, "One."))
+    engine.add(job(9, "One. " * 9, listener=True))
+    events = []
+    while engine.busy:
+        events += engine.step()
+    assert 2 < [event.id for event in events if isinstance(event, Audio)].index(1) < 9
+    assert [event.pace for event in events if isinstance(event, Stats)][-1].each > engine.ready.pace.each
 
 
 def test_pause_and_cancel_touch_only_their_job(engine):

@@ -29,7 +29,7 @@ class Simulated:
     needs_text = False
 
     def __init__(self, at, listener, frames, prompt, speed, buffered_seconds, steps):
-        self.job = SimpleNamespace(listener=listener, speed=speed, steps=steps, buffered_seconds=buffered_seconds)
+        self.job = SimpleNamespace(listener=listener, live=False, arrived=at, speed=speed, steps=steps)
         self.arrived = self.served_at = at
         self.underrun_at = at + buffered_seconds if buffered_seconds else None
         self.wanted, self.prefill_left = frames, prompt
@@ -66,9 +66,9 @@ class Machine:
                 assert all(each.needs_text for each in running), "it idles while there is work"
                 self.now = arrivals[0].arrived
             elif isinstance(plan, Prefill):
-                self._prefill(plan)
+                self.run_prefill(plan)
             else:
-                self._decode(plan.sequences)
+                self.run_decode(plan.sequences)
                 running = [each for each in running if len(self.frames[each]) < each.wanted]
 
     def _spend(self, truth, estimate, size, slowdown=1, expected_slowdown=1):
@@ -76,14 +76,14 @@ class Machine:
         estimate.observe(size, seconds / expected_slowdown)
         self.now += seconds
 
-    def _prefill(self, plan):
+    def run_prefill(self, plan):
         left = min(plan.tokens, sum(each.prefill_left for each in plan.sequences))
         self._spend(self.prefill, self.scheduler.prefill, left)
         for each in plan.sequences:
             if taken := min(left, each.prefill_left):
                 each.prefill_left, each.served_at, left = each.prefill_left - taken, self.now, left - taken
 
-    def _decode(self, sequences):
+    def run_decode(self, sequences):
         slowdown = 0.75 + max(each.job.steps for each in sequences) / 20  # The head is a quarter of a usual frame.
         self._spend(self.decode, self.scheduler.decode, len(sequences), slowdown, self.scheduler.slowdown(sequences))
         self.batches.append(len(sequences))
@@ -146,38 +146,23 @@ def test_a_long_prompt_is_cut_to_fit_between_a_listeners_deadlines(costs, listen
     assert machine.first_audio(script) < 1 + 4 * machine.prefill.seconds(8000)
 
 
-def test_under_overload_the_first_listeners_are_held_and_the_rest_still_finish():
+def test_when_the_machine_is_too_slow_for_all_its_listeners_the_live_are_kept_and_the_rest_still_finish():
     machine = Machine(NEARLY_FULL)
-    listeners = [machine.arrive(index / 2, listener=True, frames=300) for index in range(30)]
+    listeners = [machine.arrive(0, listener=True, frames=300, prompt=0) for _ in range(14)]
+    for each in listeners[-4:]:
+        each.job.live = True
     machine.run()
-    assert [machine.underruns(each) for each in listeners[:5]] == [0] * 5
-    assert machine.underruns(listeners[-1]) > 0
+    assert [machine.underruns(each) for each in listeners[-4:]] == [0] * 4
+    assert 7 <= sum(machine.underruns(each) > 0 for each in listeners) <= 9
 
 
-def test_a_listener_keeps_its_place_from_one_job_to_the_next():
-    def with_a_first_job():
-        machine = Machine(NEARLY_FULL)
-        first = machine.arrive(0, listener=True, frames=75, prompt=0)
-        for index in range(1, 20):
-            machine.arrive(index / 2, listener=True, frames=300, prompt=0)
-        return machine, first
-
-    machine, first = with_a_first_job()
-    machine.run()
-    arrives = machine.frames[first][-1] + 0.2  # Somebody else has taken its place by then.
-    machine, _ = with_a_first_job()
-    second = machine.arrive(arrives, listener=True, frames=100, prompt=0, buffered_seconds=first.underrun_at - arrives)
-    machine.run()
-    assert machine.underruns(second) == 0
-
-
-def test_a_stream_that_was_never_held_takes_nobodys_place_with_its_next_job():
+def test_when_the_machine_is_too_slow_for_more_listeners_those_who_came_first_are_kept():
     machine = Machine(NEARLY_FULL)
-    listeners = [machine.arrive(index / 2, listener=True, frames=300) for index in range(8)]
+    listeners = [machine.arrive(index / 2, listener=True, frames=300) for index in range(5)]
     for _ in range(8):
-        machine.arrive(10, listener=True, frames=300, prompt=0, buffered_seconds=5)  # After a long pause.
+        machine.arrive(10, listener=True, frames=300, prompt=0, buffered_seconds=5)
     machine.run()
-    assert [machine.underruns(each) for each in listeners[:5]] == [0] * 5
+    assert [machine.underruns(each) for each in listeners] == [0] * 5
 
 
 def test_listeners_who_wait_for_text_leave_their_places_to_others():

@@ -32,7 +32,7 @@ class Commands(RuleBasedStateMachine):
     def pick(self, number):
         return list(self.engine.sequences)[number % len(self.engine.sequences)]
 
-    @precondition(lambda self: self.engine.slots.free)
+    @precondition(lambda self: len(self.engine.sequences) < 8)
     @rule(size=st.sampled_from([2, 21, 36, 57]), voice=picks, listener=st.booleans(), is_open=st.booleans())
     def add(self, size, voice, listener, is_open):
         """These checkpoints take a frame or more for each byte, so the longer texts outgrow what they are given."""

@@ -3,7 +3,7 @@
 from functools import cache
 
 from workerpool.audio import VoiceLibrary
-from workerpool.messages import Accepted, Admitted, Audio, Capabilities, Died, Finished, Job, Prefilled, Ready
+from workerpool.messages import Accepted, Admitted, Audio, Capabilities, Died, Finished, Job, Pace, Prefilled, Ready
 from workerpool.options import Options
 from workerpool.pool import Request
 from workerpool.pool.buffers import SECOND
@@ -16,6 +16,8 @@ from workerpool.text.lexicon import Lexicon
 LONG_FORM = Capabilities(context=65_536, speakers=4, voices="recordings", steps=10, cfg_scale=1.3, turn_positions=20)
 # Like the Realtime model, but with the bundled recordings for voices.
 ONE_SPEAKER = Capabilities(context=8192, speakers=1, voices="recordings", steps=5, cfg_scale=1.5, takes_pieces=True)
+
+INSTANT = Pace()
 
 library = cache(VoiceLibrary)
 
@@ -35,9 +37,9 @@ class Sent(list):
 class Puppets:
     """A method that takes a request acts on its first running job, unless it is given one."""
 
-    def __init__(self, capabilities=LONG_FORM, frame_seconds=0.0, gpus=(), warm=True, **flags):
+    def __init__(self, capabilities=LONG_FORM, frame_seconds=0.0, gpus=(), warm=True, pace=INSTANT, **flags):
         self.settings, self.now, self.ended = Settings.checked(**flags), 1.0, []
-        self.ready = Ready(1, "cpu", "eager", capabilities, frame_seconds)
+        self.ready = Ready(1, "cpu", "eager", capabilities, frame_seconds, pace=pace)
         self.library = library(self.settings.voices_folder)
         self.workers = plan_workers(self.settings, gpus)
         self.dispatcher = Dispatcher(self.settings, self.workers, self.ended.append)
@@ -58,13 +60,13 @@ class Puppets:
         [request] = self.submit_takes(text, **options)
         return request
 
-    def submit_takes(self, text="Hi.", final=True, patient=False, **options):
+    def submit_takes(self, text="Hi.", final=True, patient=False, owner="", listener=None, **options):
         options = Options.checked({"text": text, **options})
         prepared = prepare(options, self.library, Lexicon(), self.supervisor.model, self.settings)
         takes = [Request(prepared, take, "id", self.now, self, final=final) for take in range(options.n)]
         for take in takes:
-            take.patient = patient
-        self.dispatcher.submit(takes, self.now)
+            take.patient, take.owner = patient, owner
+        self.dispatcher.submit(takes, self.now, listener)
         return takes
 
     def reader_changed(self, request):

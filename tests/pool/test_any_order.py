@@ -23,7 +23,7 @@ from tests.support import READBACK, TONES
 from workerpool import Cancelled, EngineError, QueueFull, TTSError, Unavailable
 from workerpool.engine import engine as engine_module
 from workerpool.engine.scheduling.costs import Cost
-from workerpool.messages import Accepted, Cancel, Died, Job, Pause
+from workerpool.messages import Accepted, Cancel, Died, Hold, Job, Pause
 from workerpool.options import Options
 from workerpool.pool import Pool, State, dispatcher
 from workerpool.pool import pool as pool_module
@@ -72,6 +72,8 @@ class HandLink:
                     self.engine.cancel(command.id)
                 case Pause():
                     self.engine.pause(command.id, command.paused)
+                case Hold():
+                    self.engine.hold(command)
         self.events.append(self.engine.step() if self.engine.busy else [])
 
     def deliver(self):
@@ -185,7 +187,7 @@ class AnyOrder(RuleBasedStateMachine):
         assert all(request.ended.is_set() == (request in self.endings) for request in self.pcm)
         for worker in self.pool._workers:
             assert sum(not request.is_stream for request, _ in worker.jobs.values()) <= BATCH
-            assert len(worker.jobs) <= (2 * BATCH if worker.state == "ready" else 0)
+            assert worker.slots_taken().total() <= (2 * BATCH if worker.state == "ready" else 0)
 
     def teardown(self):
         """Left in peace, the pool finishes all that it accepted, and then holds nothing."""

@@ -165,16 +165,20 @@ def test_a_deadline_holds_however_many_workers_die():
     assert isinstance(request.error, Unavailable)
 
 
+def pauses(commands):
+    return [command.paused for command in commands if isinstance(command, Pause)]
+
+
 def test_a_slow_reader_is_kept_and_a_stalled_one_dropped():
     pool = Puppets(reader_timeout=10)
     stream, sent = pool.submit(stream=True), pool.workers[0].link
     job = pool.job(stream)
     pool.begin(stream, seconds=30)
     while stream.unread_seconds > 15:
-        assert sent[-1] == Pause(job.id, paused=True)
+        assert pauses(sent) == [True]
         pool.wait(9)
         stream.take()
-    assert sent[-1] == Pause(job.id, paused=False)
+    assert pauses(sent) == [True, False]
     pool.say(pool.workers[0], Audio(job.id, bytes(16 * SECOND)))
     pool.wait(11)
     assert (sent[-1], stream.unread_seconds) == (Cancel(job.id), 0)
@@ -194,7 +198,7 @@ def test_a_reader_who_catches_up_just_as_the_pause_is_decided_is_not_left_waitin
 
     monkeypatch.setattr(Request, "unread_seconds", property(overtaken))
     pool.begin(stream, seconds=30)
-    assert (pool.workers[0].link[-1], stream.paused_since) == (Pause(pool.job(stream).id, paused=False), None)
+    assert (pauses(pool.workers[0].link), stream.paused_since) == ([True, False], None)
 
 
 def test_a_long_result_holds_no_file_once_it_is_saved():

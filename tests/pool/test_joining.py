@@ -9,7 +9,7 @@ import pytest
 
 from tests.pool.puppets import LONG_FORM, Puppets
 from workerpool import EngineError, Unavailable
-from workerpool.messages import Audio, Cancel, Failed, Pause, Segment
+from workerpool.messages import Audio, Cancel, Failed, Segment
 from workerpool.pool import State
 from workerpool.pool.buffers import SECOND
 from workerpool.pool.jobs import Caption
@@ -85,6 +85,8 @@ def test_a_limit_replaces_the_guard_and_requires_only_the_lesser():
     request = pool.submit("A. [pause 2s] B.", max_seconds=60, stream=True)
     guard = LONG_FORM.guard_frames((first := pool.job(request)).turns)
     speak(pool, first, count=400)
+    while request.take():
+        pass
     assert [(job.max_frames, job.required_frames) for job in (first, pool.job(request))] == [(450, guard), (35, 35)]
 
 
@@ -125,12 +127,12 @@ def test_an_hour_of_silence_takes_no_memory_and_holds_back_the_next_job():
     tracemalloc.start()
     try:
         speak(pool, pool.job(request))
-        assert pool.workers[0].link[-1] == Pause(pool.job(request).id, paused=True)
+        assert not pool.jobs(request)
         size = sum(map(len, iter(request.take, b"")))
         assert tracemalloc.get_traced_memory()[1] < 1_000_000
     finally:
         tracemalloc.stop()
-    assert (size, pool.workers[0].link[-1]) == (3 * FRAME + 3600 * SECOND, Pause(pool.job(request).id, paused=False))
+    assert (size, pool.job(request).turns[0].text) == (3 * FRAME + 3600 * SECOND, "B.")
 
 
 def test_interleaved_jobs_join_in_order_through_one_file_in_constant_memory():

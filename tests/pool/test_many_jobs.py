@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tests.pool.puppets import Puppets
-from workerpool.messages import Accepted, Admitted, Audio, Finished, Job, Pause, Prefilled
+from workerpool.messages import Accepted, Admitted, Audio, Finished, Hold, Job, Pause, Prefilled
 from workerpool.pool import State
 from workerpool.pool.buffers import SECOND
 
@@ -39,7 +39,7 @@ def test_every_request_ends_once_with_its_own_audio_in_order(seed, monkeypatch):
     def work(worker):
         if worker.jobs:
             job_id = draw.choice(list(worker.jobs))
-            sent = [command for command in worker.link if command.id == job_id]
+            sent = [command for command in worker.link if command.id == job_id and not isinstance(command, Hold)]
             if sent[-1] != Pause(job_id, paused=True):
                 starts = [command for command in sent if isinstance(command, Job)]
                 attempt = job_id, worker.id, worker.epoch, len(starts)
@@ -68,7 +68,7 @@ def test_every_request_ends_once_with_its_own_audio_in_order(seed, monkeypatch):
             work(draw.choice(pool.workers))
         for worker in pool.workers:
             assert sum(not request.is_stream for request, _ in worker.jobs.values()) <= batch
-            assert len(worker.jobs) <= 2 * batch
+            assert worker.slots_taken().total() <= 2 * batch
         if not busy and not pool.dispatcher.requests:
             break
 

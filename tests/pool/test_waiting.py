@@ -83,7 +83,7 @@ def test_waiting_for_room(stops):
             stage.pool.submit(prepared)
         with pytest.raises(QueueFull):
             stage.pool.submit(prepared)
-        waiting = asyncio.create_task(stage.pool.wait_for_room())
+        waiting = asyncio.create_task(stage.pool.wait_for_room(prepared))
         await asyncio.sleep(0)
         assert not waiting.done()
         stage.pool.stop() if stops else stage.end(stage.job())

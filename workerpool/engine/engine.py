@@ -17,9 +17,10 @@ from workerpool.engine.families.family import Family
 from workerpool.engine.program import Download
 from workerpool.engine.runtime.device import wait_for
 from workerpool.engine.scheduling import admission
-from workerpool.engine.scheduling.scheduler import Decode, Prefill, Scheduler, note_audio
+from workerpool.engine.scheduling.scheduler import Decode, Prefill, Scheduler, hold_afresh, note_audio
 from workerpool.engine.sequence import POSITIVE, Sequence, State
-from workerpool.messages import Admitted, Append, Audio, Event, Failed, Finished, Job, Prefilled, Ready, Stats
+from workerpool.engine.slots import SavedSlot
+from workerpool.messages import Admitted, Append, Audio, Event, Failed, Finished, Hold, Job, Prefilled, Ready, Stats
 from workerpool.units import FRAME_SECONDS
 
 log = logging.getLogger("workerpool")
@@ -37,9 +38,11 @@ class Running(NamedTuple):
 
 class VibeVoiceEngine:
     def __init__(self, ready: Ready, family: Family[Any], scheduler: Scheduler, *, prefill_only: bool) -> None:
-        self.ready, self.family, self.scheduler, self._prefill_only = ready, family, scheduler, prefill_only
+        self.ready = msgspec.structs.replace(ready, pace=scheduler.pace)
+        self.family, self.scheduler, self._prefill_only = family, scheduler, prefill_only
         self.cache, self.slots = family.cache, family.slots
         self.sequences: dict[int, Sequence] = {}  # The oldest first.
+        self._saved_slots: dict[Sequence, SavedSlot] = {}
         self._events: list[Event] = []
         self._running: Running | None = None
         self._stats_are_stale = False
@@ -52,7 +55,6 @@ class VibeVoiceEngine:
     def add(self, job: Job) -> None:
         sequence, now = self.family.sequence(msgspec.structs.replace(job, kv=None)), time.monotonic()
         self.sequences[job.id], sequence.served_at = sequence, now
-        sequence.slot = self.slots.take(self.family.first_input(sequence))
         if job.buffered_seconds:
             sequence.underrun_at = now + job.buffered_seconds
         if job.kv:
@@ -76,12 +78,18 @@ class VibeVoiceEngine:
         if sequence := self.sequences.get(job_id):
             sequence.paused = paused
 
+    def hold(self, change: Hold) -> None:
+        if sequence := self.sequences.get(change.id):
+            sequence.job = msgspec.structs.replace(sequence.job, listener=change.listener)
+            if change.listener:
+                hold_afresh(sequence, change.buffered_seconds, time.monotonic())
+
     def step(self) -> list[Event]:
         began = time.monotonic()
         plan = self.scheduler.plan(list(self.sequences.values()), began) if self._running else None
         # Admission may swap a sequence out, so it cannot run beside a frame. Nothing else need delay the next one.
         goes_straight_on = isinstance(plan, Decode) and all(
-            each.blocks and any(each.lengths) for each in self.sequences.values()
+            each.paused or (each.blocks and any(each.lengths)) for each in self.sequences.values()
         )
         done = self._wait()
         if plan and goes_straight_on and isinstance(plan := self._still_possible(plan), Decode):
@@ -130,6 +138,7 @@ class VibeVoiceEngine:
 
     def _start(self, plan: Decode) -> None:
         if batch := admission.grow(plan.sequences, list(self.sequences.values()), self.cache):
+            self._give_slots(batch)
             running = self._running = Running(plan, [], time.monotonic())
             for part in self.family.parts(batch):
                 self._in_halves_if_needed(
@@ -138,6 +147,15 @@ class VibeVoiceEngine:
             for sequence in batch:
                 sequence.served_at = running.began
                 sequence.draw_ahead()
+
+    def _give_slots(self, batch: list[Sequence]) -> None:
+        """A sequence gets its slot just before a frame. The front pauses any jobs that there are no slots for."""
+        for sequence in [each for each in batch if each.slot < 0]:
+            if not self.slots.free:
+                other = next(each for each in self.sequences.values() if each.paused and each.slot >= 0)
+                self._saved_slots[other], other.slot = self.slots.save(other.slot), -1
+            saved = self._saved_slots.pop(sequence, None)
+            sequence.slot = self.slots.restore(saved) if saved else self.slots.take(self.family.first_input(sequence))
 
     def _wait(self) -> Running | None:
         """For the frame that is running, if any. Its sequences take their results."""
@@ -210,7 +228,7 @@ class VibeVoiceEngine:
     def _stats(self, rows: int, seconds: float) -> Stats:
         cache, self._stats_are_stale = self.cache, False
         used, total = (cache.blocks - cache.available) * cache.block_size, cache.blocks * cache.block_size
-        stats = Stats(rows, seconds, used, total, cache.hits, cache.misses)
+        stats = Stats(rows, seconds, used, total, cache.hits, cache.misses, self.scheduler.pace)
         cache.hits = cache.misses = 0
         return stats
 
@@ -223,7 +241,9 @@ class VibeVoiceEngine:
 
     def _release(self, sequence: Sequence) -> None:
         del self.sequences[sequence.job.id]
-        self.slots.release(sequence.slot)
+        self._saved_slots.pop(sequence, None)
+        if sequence.slot >= 0:
+            self.slots.release(sequence.slot)
         if sequence.blocks:
             self.cache.free(sequence.blocks)
         if sequence.saved_kv:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+SavedSlot = tuple[Tensor, Tensor]
+
 
 class Slots:
     def __init__(self, count: int, hidden: int, state_size: int, device: torch.device) -> None:
@@ -12,7 +14,6 @@ class Slots:
         self.codec_state = torch.zeros(count + 1, state_size, device=device)
 
     def take(self, first_input: Tensor) -> int:
-        """The front sends no more jobs than there are slots."""
         self.inputs[self.free[-1]] = first_input
         return self.free.pop()
 
@@ -20,3 +21,14 @@ class Slots:
         """Zeroed, so that not even a NaN reaches its next owner."""
         self.inputs[slot] = self.codec_state[slot] = 0
         self.free.append(slot)
+
+    def save(self, slot: int) -> SavedSlot:
+        """Release a slot, and return what it held, in the host's memory."""
+        saved = self.inputs[slot].to("cpu", copy=True), self.codec_state[slot].to("cpu", copy=True)
+        self.release(slot)
+        return saved
+
+    def restore(self, saved: SavedSlot) -> int:
+        slot = self.take(saved[0])
+        self.codec_state[slot] = saved[1]
+        return slot

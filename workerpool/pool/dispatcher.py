@@ -1,6 +1,7 @@
 """Sends jobs to workers, and acts on what comes back. No threads and no clock: callers lock, and pass the time."""
 
 import logging
+import math
 from collections.abc import Callable
 
 from workerpool.errors import (
@@ -13,15 +14,16 @@ from workerpool.errors import (
     TTSError,
     Unavailable,
 )
-from workerpool.messages import Accepted, Admitted, Audio, Cancel, Failed, Finished, Pause, Prefilled
+from workerpool.messages import Accepted, Admitted, Audio, Cancel, Failed, Finished, Hold, Pause, Prefilled
 from workerpool.options import MAX_TEXT_BYTES
 from workerpool.pool import crashes
 from workerpool.pool.cutting import check_length
 from workerpool.pool.faults import Fault
 from workerpool.pool.jobs import JobRecord
+from workerpool.pool.listeners import Listener, Places
 from workerpool.pool.placement import Placement
 from workerpool.pool.quota import SpoolQuota
-from workerpool.pool.request import Request
+from workerpool.pool.request import Request, Standing
 from workerpool.pool.worker import Worker
 from workerpool.settings import QUEUE_SECONDS, Settings
 from workerpool.text.script import Passage
@@ -43,6 +45,7 @@ class Dispatcher:
         self.progress_at = 0.0  # When a job, a reader or the loading of a needed worker last moved on.
         self.spool = SpoolQuota(settings)
         self._placement = Placement(settings, workers, self.requests)
+        self._places = Places(workers, self.requests, self._placement.choose)
         self._on_end = on_end
 
     @property
@@ -50,20 +53,35 @@ class Dispatcher:
         """The requests that wait for a slot."""
         return [request for request in self.requests if not request.decoding and not request.jobs.running]
 
-    def has_room(self, takes: int, *, stream: bool) -> bool:
+    def has_room(self, takes: int, standing: Standing, owner: str) -> bool:
         """An idle pool has room for anything: a retry would fare no better."""
+        if not self.requests:
+            return True
+        limit, slots = self.settings.max_queue, sum(2 * worker.batch for worker in self.workers)
+        # Streams that have given up their slots are not in the queue, and this bounds them.
+        if sum(request.owner == owner for request in self.requests) + takes > slots + limit:
+            return False
+        if standing is Standing.HELD:  # It starts at once, or is refused for want of a place.
+            return True
         queue = self.queue
-        free = sum(worker.free_slots(stream=stream) for worker in self.workers if worker.decodes)
+        free = sum(max(0, worker.free_slots(standing)) for worker in self.workers if worker.decodes)
         # Queued requests get the free slots first. One may be waiting for a prefill worker while a slot is free.
-        ahead = sum(request.is_stream == stream for request in queue)
+        ahead = sum(request.standing is standing for request in queue)
         must_wait = takes - max(0, free - ahead)
-        return must_wait <= 0 or len(queue) + must_wait <= self.settings.max_queue or not self.requests
+        # However full others have made the queue, an owner may have its equal share of it.
+        owners = [request.owner for request in queue]
+        share = math.ceil(limit / len({owner, *owners}))
+        return must_wait <= 0 or len(queue) + must_wait <= limit or owners.count(owner) + must_wait <= share
 
-    def submit(self, takes: list[Request], now: float) -> None:
-        """Accept all of a request's takes, or none."""
+    def submit(self, takes: list[Request], now: float, listener: Listener | None = None) -> None:
+        """Accept all of a request's takes, or none. A reply that has been accepted is not refused halfway."""
+        first = takes[0]
         self.spool.check(takes)
-        if not self.has_room(len(takes), stream=takes[0].is_stream):
+        standing = Standing.HELD if first.is_live else first.standing
+        if not (listener and listener.first) and not self.has_room(len(takes), standing, first.owner):
             raise QueueFull(f"The queue is full, with {len(self.queue)} requests waiting. Try again shortly.")
+        if first.standing is not Standing.BATCH:
+            self._places.add(takes, listener, now)
         self.spool.hold(takes)
         for request in takes:
             self.requests[request] = None
@@ -72,13 +90,23 @@ class Dispatcher:
         self.dispatch(now)
 
     def dispatch(self, now: float) -> None:
-        """Fill the free slots."""
+        """Fill the free places and slots."""
+        self._places.grant(now)
+        for request in self._places.take_changed():
+            for worker, job in self._running(request):
+                if job.listener != (request.standing is Standing.HELD):
+                    job.listener = not job.listener
+                    worker.send(Hold(job.id, job.listener, request.buffered_seconds(now)))
         while placed := self._placement.next():
             request, job, worker = placed
-            worker.jobs[job.id], job.worker = (request, job), worker.id
-            worker.send(request.jobs.start(job, request.buffered_seconds(now)))
-            if request.paused_since is not None and worker.decodes:
-                worker.send(Pause(job.id, paused=True))
+            if other := worker.giving_way(now):
+                self._pause(worker, other, paused=True)
+            if job.paused:
+                self._pause(worker, job, paused=False)
+            else:
+                worker.jobs[job.id], job.worker = (request, job), worker.id
+                job.listener = request.standing is Standing.HELD
+                worker.send(request.jobs.start(job, request.buffered_seconds(now), request.since))
 
     def handle(self, worker: Worker, event: JobEvent, now: float) -> None:
         if event.id not in worker.jobs:  # It was cancelled while this event was on its way.
@@ -134,6 +162,7 @@ class Dispatcher:
         if request.waiting_since is not None and self._waits_for_text(request):
             request.waiting_since = now
         request.extend(tail, now, final=final)
+        self._places.changed(request, now, more_text=True)
         for worker, job in self._running(request):
             if message := request.jobs.catch_up(job):
                 worker.send(message)
@@ -147,7 +176,8 @@ class Dispatcher:
             self.end(request, Cancelled("The request was cancelled."), now)
         elif request.paused_since is not None:
             request.paused_since = self.progress_at = now
-            self._resume_if_caught_up(request, now)
+            if self._resume_if_caught_up(request, now):
+                self.dispatch(now)
 
     def worker_died(self, worker: Worker, now: float, *, killed: bool) -> None:
         """Run its jobs again, unless a reader already has some of a job's audio, or a job is found to be the cause."""
@@ -155,6 +185,7 @@ class Dispatcher:
         given_up = crashes.blame(lost, self.requests, killed=killed)
         for _, job in lost:
             self._release(job)
+        self._places.lose(worker, now)
         for request, job in lost:
             if request.ended.is_set():  # By another of its jobs.
                 continue
@@ -167,7 +198,8 @@ class Dispatcher:
                 self._end(request, Unavailable("The worker died mid-stream. Send the request again."), now)
         self.dispatch(now)
 
-    def expire(self, now: float) -> None:
+    def tick(self, now: float) -> None:
+        """End the requests that have waited too long, and move places to the listeners who now need them."""
         waited, unread = self.settings.queue_timeout or QUEUE_SECONDS, self.settings.reader_timeout
         for request in list(self.requests):
             if request.cancel_wanted:
@@ -180,6 +212,8 @@ class Dispatcher:
                     self.end(request, Unavailable(f"{NO_WORKER_FREE} within {waited:g} s. Try again later."), now)
                 elif now - self.progress_at > (stalled := max(waited, 2 * self.settings.worker_timeout)):
                     self.end(request, Unavailable(f"The workers made no progress for {stalled:g} s."), now)
+        self._places.review(now)
+        self.dispatch(now)
 
     def postpone(self, seconds: float, now: float) -> None:
         """Leave this much of the past out of every wait."""
@@ -201,6 +235,7 @@ class Dispatcher:
         del self.requests[request]
         self.total_processed += error is None
         request.end(error, now, self._on_end)
+        self._places.changed(request, now)
 
     def _go_on(self, request: Request, now: float) -> None:
         """After a job has finished or text has come: end the request if it is complete, and fill the free slots."""
@@ -248,7 +283,7 @@ class Dispatcher:
     def _release(self, job: JobRecord) -> None:
         assert job.worker is not None
         del self.workers[job.worker].jobs[job.id]
-        job.worker, job.accepted, job.admitted = None, False, False
+        job.worker, job.paused, job.accepted, job.admitted = None, False, False, False
 
     def _requeue_if_idle(self, request: Request, now: float) -> None:
         if not any(job.admitted for job in request.jobs.running):
@@ -256,20 +291,28 @@ class Dispatcher:
 
     def _pause_if_behind(self, request: Request, now: float) -> None:
         if request.paused_since is None and request.unread_seconds >= PAUSE_AT:
-            self._set_paused(request, now, paused=True)
-            self.reader_changed(request, now)  # A reader who caught up just before the pause did not report it.
+            request.paused_since = now
+            for worker, job in self._running(request):
+                if worker.decodes and not job.paused:
+                    self._pause(worker, job, paused=True)
+            self._places.changed(request, now)
+            self._resume_if_caught_up(request, now)  # A reader who caught up just before the pause did not report it.
+            self.dispatch(now)
 
-    def _resume_if_caught_up(self, request: Request, now: float) -> None:
-        if request.paused_since is not None and request.unread_seconds <= RESUME_AT:
-            self._set_paused(request, now, paused=False)
-
-    def _set_paused(self, request: Request, now: float, *, paused: bool) -> None:
-        request.paused_since = now if paused else None
+    def _resume_if_caught_up(self, request: Request, now: float) -> bool:
+        """Its job then waits for a slot like any other."""
+        if request.paused_since is None or request.unread_seconds > RESUME_AT:
+            return False
+        request.paused_since = None
         if request.waiting_since is not None:  # A worker need not admit a paused job.
             request.waiting_since = now
-        for worker, job in self._running(request):
-            if worker.decodes:
-                worker.send(Pause(job.id, paused))
+        self._places.changed(request, now)
+        return True
+
+    @staticmethod
+    def _pause(worker: Worker, job: JobRecord, *, paused: bool) -> None:
+        job.paused = paused
+        worker.send(Pause(job.id, paused))
 
     def _running(self, request: Request) -> list[tuple[Worker, JobRecord]]:
         return [(self.workers[job.worker], job) for job in request.jobs.unfinished.values() if job.worker is not None]

@@ -41,6 +41,8 @@ class JobRecord:
     passage: int  # An index into the request's passages.
     expected: int  # Samples of its speech and pause. Until it finishes, its speech counts as the run-away guard.
     worker: int | None = None  # The id of the worker that holds it.
+    paused: bool = False  # Its worker keeps it, and it has no slot.
+    listener: bool = False  # What its worker was last told.
     accepted: bool = False
     admitted: bool = False
     prefilled: bool = False
@@ -64,6 +66,7 @@ class Jobs:
         self.samples = 0  # Made so far, in any order.
         self.written_seconds = 0.0  # Of speech, with attempts that were dropped.
         self.captions: list[Caption] = []
+        self.spans: list[tuple[float, float]] = []  # When each joined job starts and ends in the delivered audio.
         self.ending: Ending | None = None
         self._prepared, self._seed, self._audio = prepared, seed, audio
         self._voices, self._labels = list(prepared.voices), list(prepared.labels)
@@ -86,12 +89,12 @@ class Jobs:
         return [job for job in self.unfinished.values() if job.worker is not None]
 
     def next_job(self) -> JobRecord | None:
-        """The job that should be given to a worker next, if there is one now."""
-        if waiting := [job for job in self.unfinished.values() if job.worker is None]:
+        """The job that should be given a slot next, if there is one now."""
+        if waiting := [job for job in self.unfinished.values() if job.worker is None or job.paused]:
             # Prefilled jobs go first, or their KV would keep an earlier job from being prefilled again.
             return next((job for job in waiting if job.prefilled), waiting[0])
         index = self._joined + len(self._unjoined)
-        if index == len(self._passages) or self._cut_short or (self._unjoined and self._is_stream):
+        if index == len(self._passages) or self._cut_short or (self._unjoined and self._in_order):
             return None
         passage = self._passages[index]
         guard = FRAME_SAMPLES * self._prepared.model.guard_frames(passage.turns)
@@ -108,7 +111,7 @@ class Jobs:
         """Whether its turn may still grow."""
         return not self.final and job.passage == len(self._passages) - 1 and not self._passages[-1].pause
 
-    def start(self, job: JobRecord, buffered_seconds: float) -> Job:
+    def start(self, job: JobRecord, buffered_seconds: float, arrived: float) -> Job:
         """The message that starts the job, with all the text that it has by now."""
         prepared, turns = self._prepared, self._passages[job.passage].turns
         speakers = sorted({turn.speaker for turn in turns})
@@ -126,7 +129,9 @@ class Jobs:
             max_frames=self._max_frames(turns),
             required_frames=min(self._max_frames(turns), prepared.model.guard_frames(turns)),
             check_ending=prepared.options.normalize,
-            listener=self._is_stream,
+            listener=job.listener,
+            live=prepared.options.priority == "live",
+            arrived=arrived,
             speed=prepared.options.speed,
             buffered_seconds=buffered_seconds,
             final=job.sent_characters is None,
@@ -209,8 +214,9 @@ class Jobs:
         self._join()
 
     @property
-    def _is_stream(self) -> bool:
-        return self._prepared.options.stream
+    def _in_order(self) -> bool:
+        """Whether its jobs run one after another."""
+        return self._prepared.options.stream or self._prepared.options.priority == "live"
 
     @property
     def _frames_left(self) -> int:
@@ -253,6 +259,7 @@ class Jobs:
         samples = min(job.samples, FRAME_SAMPLES * self._frames_left)
         self._audio.join(job.id, samples * SAMPLE_BYTES)
         rate, offset = SAMPLE_RATE * self._prepared.options.speed, self._joined_samples
+        self.spans.append((offset / rate, (offset + samples) / rate))
         for segment in job.finished.segments:
             if segment.start < samples:
                 whole = segment.turn is not None and segment.end <= samples

@@ -1,5 +1,6 @@
 """The pool's thread-safe interface: one lock and one clock around the dispatcher and the supervisor."""
 
+import collections
 import logging
 import threading
 import time
@@ -16,18 +17,20 @@ from workerpool.options import Options
 from workerpool.pool.condition import Condition
 from workerpool.pool.dispatcher import Dispatcher
 from workerpool.pool.gpus import gpus_for_auto
+from workerpool.pool.listeners import Listener
 from workerpool.pool.metrics import Metrics
 from workerpool.pool.prepared import Prepared, prepare
 from workerpool.pool.preview import Preview, preview_of, preview_without_model
 from workerpool.pool.process import ProcessLink
 from workerpool.pool.ray import launch_on_ray
-from workerpool.pool.request import Request, State
+from workerpool.pool.request import Request, Standing, State, first_standing
 from workerpool.pool.supervisor import Supervisor, plan_workers
 from workerpool.pool.tracing import configured_tracer
 from workerpool.pool.worker import Launch, Link, Worker
 from workerpool.settings import Settings
 from workerpool.text.lexicon import Lexicon, read_lexicon
 from workerpool.text.script import Passage
+from workerpool.version import __version__
 
 log = logging.getLogger("workerpool")
 
@@ -60,6 +63,7 @@ class Health(msgspec.Struct):
     queue_size: int
     active: int
     worker_states: list[WorkerState]
+    version: str = __version__
 
 
 def new_request_id() -> str:
@@ -77,6 +81,7 @@ class Pool:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._room = Condition(self._lock)
+        self._room_wanted = collections.Counter[tuple[Standing, str]]()  # By those who wait for it.
         self._workers = plan_workers(settings, () if launch else gpus_for_auto(settings), brief=brief)
         self._dispatcher = Dispatcher(settings, self._workers, self._ended)
         self._supervisor = Supervisor(self._dispatcher, self.library, self._connect, warn_if_slow=warn_if_slow)
@@ -140,6 +145,7 @@ class Pool:
         traceparent: str | None = None,
         *,
         owner: str = "",
+        listener: Listener | None = None,
         in_session: bool = False,
         patient: bool = False,
         final: bool = True,
@@ -147,6 +153,7 @@ class Pool:
         """Queue one request for each take, at once. `arrived` is the time.monotonic() at which the caller asked.
 
         `owner` is the name of the caller's API key. The queue is fair between owners.
+        `listener` ties together the requests of one reply.
         `in_session` is for a WebSocket's next sentence: a drain takes it, and it may wait unread behind the others.
         A `patient` request waits for as long as the pool makes progress, as does any that has begun.
         A request that is not `final` gets the rest of its text by `Request.append`.
@@ -164,7 +171,7 @@ class Pool:
             # While a lost worker is replaced, requests wait for it.
             if not any(worker.info and worker.decodes for worker in self._workers):
                 raise Unavailable(STILL_LOADING)
-            self._dispatcher.submit(takes, time.monotonic())
+            self._dispatcher.submit(takes, time.monotonic(), listener)
         return takes
 
     def requests(self) -> list[Request]:
@@ -172,9 +179,16 @@ class Pool:
         with self._lock:
             return list(self._dispatcher.requests)
 
-    async def wait_for_room(self) -> None:
-        """Return when the queue would take a stream, or the pool has stopped. Another caller may be quicker."""
-        await self._room.async_wait_for(self._has_room)
+    async def wait_for_room(self, prepared: Prepared, owner: str = "") -> None:
+        """Return when the queue would take this request, or the pool has stopped. Another caller may be quicker."""
+        kind = first_standing(prepared.options), owner
+        with self._lock:
+            self._room_wanted[kind] += 1
+        try:
+            await self._room.async_wait_for(lambda: self._dispatcher.has_room(1, *kind))
+        finally:
+            with self._lock:
+                self._room_wanted -= collections.Counter([kind])  # This drops a count of 0.
 
     def reader_changed(self, request: Request) -> None:
         """For `Request`: its reader has cancelled or caught up."""
@@ -219,11 +233,8 @@ class Pool:
     def _are_all_warm(self) -> bool:
         return all(worker.info or worker.left_out for worker in self._workers)
 
-    def _has_room(self) -> bool:
-        return self._dispatcher.has_room(1, stream=True)
-
     def _announce_room(self) -> None:
-        if self._room.is_awaited and self._has_room():
+        if self._room.is_awaited and any(self._dispatcher.has_room(1, *kind) for kind in self._room_wanted):
             self._room.notify_all(urgent=True)
 
     def _spool_used(self) -> int:

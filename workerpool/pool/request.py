@@ -10,7 +10,7 @@ from typing import BinaryIO, Literal, Protocol
 from workerpool.audio import FileEncoder
 from workerpool.errors import Cancelled, TTSError
 from workerpool.messages import USUAL_FRAMES_PER_BYTE, Finished, Voice
-from workerpool.options import SEEDS
+from workerpool.options import SEEDS, Options
 from workerpool.pool.buffers import SECOND, TAKE_BYTES, Spool, StreamBuffer
 from workerpool.pool.condition import Condition
 from workerpool.pool.jobs import Caption, Ending, JobRecord, Jobs
@@ -38,6 +38,15 @@ NEXT_STATES = {
 }
 
 
+class Standing(enum.IntEnum):
+    """A request's claim on a slot. Each of the first two takes one from a stream that stands below it."""
+
+    HELD = 0  # Its listener has a place on a worker.
+    WAITING = 1  # Its listener needs audio and has no place, so it runs as batch work.
+    AHEAD = 2  # Its listener needs no audio now.
+    BATCH = 3  # Nobody plays it as it comes.
+
+
 @dataclass
 class Times:
     """When each stage was reached, on the pool's monotonic clock."""
@@ -47,6 +56,11 @@ class Times:
     prefilled: float | None = None
     first_audio: float | None = None
     ended: float | None = None
+
+
+def first_standing(options: Options) -> Standing:
+    is_played = options.priority == "live" or (options.stream and options.priority is None)
+    return Standing.WAITING if is_played else Standing.BATCH
 
 
 class Holder(Protocol):
@@ -69,6 +83,10 @@ class Request:
         self.prepared, self.request_id = prepared, request_id
         self.seed = (prepared.seed + take) % SEEDS
         self.is_stream = prepared.options.stream
+        self.is_live = prepared.options.priority == "live"
+        self.standing, self.since = first_standing(prepared.options), arrived  # `since` is when its reply arrived.
+        self.place: int | None = None  # The id of the worker that holds its listener.
+        self.plays_after = 0.0  # When the audio of its listener's earlier requests runs out.
         self.text_bytes = prepared.text_bytes
         self.owner = ""  # The name of the API key that asked for it.
         self.traceparent: str | None = None
@@ -225,11 +243,11 @@ class Request:
 
     def buffered_seconds(self, now: float) -> float:
         """The playback that its listener still has."""
-        if isinstance(self._audio, Spool):
+        if self.standing is Standing.BATCH:
             return 0.0
-        speed = self.prepared.options.speed
-        unplayed = self._playback_start + self.duration / speed - now if self.times.first_audio is not None else 0
-        return max(unplayed, self._audio.unread / SECOND / speed)
+        speed, begun = self.prepared.options.speed, self.times.first_audio is not None
+        ends = max(self._playback_start, self.plays_after) + self.duration / speed if begun else self.plays_after
+        return max(ends - now, self._audio.unread / SECOND / speed if isinstance(self._audio, StreamBuffer) else 0)
 
     def admit(self, now: float, *, to_decode: bool) -> None:
         if self.state is State.QUEUED:

@@ -58,7 +58,7 @@ class Supervisor:
     def tick(self, now: float) -> None:
         if self.failure:
             return
-        self.dispatcher.expire(now)
+        self.dispatcher.tick(now)
         for worker in self.workers:
             if worker.state == "ready" and now - worker.ready_at > STEADY_SECONDS:
                 worker.failures = 0

@@ -1,12 +1,13 @@
 """What the front knows of one worker, and the transport that reaches it."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from workerpool.messages import Command, Died, Event, Loading, Ready, Start, Stats
+from workerpool.messages import Command, Died, Event, Loading, Pace, Ready, Start, Stats
 from workerpool.pool.jobs import JobRecord
-from workerpool.pool.request import Request
+from workerpool.pool.request import Request, Standing
 
 
 class Link(Protocol):
@@ -33,7 +34,8 @@ class Worker:
     info: Ready | None = None  # From its latest start.
     loading: Loading | None = None
     stats: Stats = field(default_factory=Stats)
-    jobs: dict[int, tuple[Request, JobRecord]] = field(default_factory=dict)  # Those that hold its slots, by id.
+    jobs: dict[int, tuple[Request, JobRecord]] = field(default_factory=dict)  # By id. All but the paused have a slot.
+    places: int = 0  # How many listeners it holds.
     processed: int = 0
     restarts: int = 0
     failures: int = 0  # In a row; it sets the back-off.
@@ -56,6 +58,13 @@ class Worker:
         return self.info.model.context if self.info else 0
 
     @property
+    def pace(self) -> Pace:
+        """An idle worker measures nothing, so a slow spell at the end of its last work is not held against it."""
+        first = self.info.pace if self.info else Pace()
+        latest = self.stats.pace or first
+        return latest if self.jobs else min(first, latest, key=lambda pace: pace.seconds(1))
+
+    @property
     def requests(self) -> set[Request]:
         return {request for request, _ in list(self.jobs.values())}  # Copied, as the metrics read it with no lock.
 
@@ -63,10 +72,23 @@ class Worker:
         if self.link:
             self.link.send(command)
 
-    def free_slots(self, *, stream: bool) -> int:
-        """It holds twice its batch. The second half is for streams, so they never queue behind audiobooks."""
+    def slots_taken(self) -> Counter[Standing]:
+        return Counter([request.standing for request, job in self.jobs.values() if not job.paused])
+
+    def free_slots(self, standing: Standing) -> int:
+        """With those that can be taken from others. Batch work gets only half, so streams never queue behind it."""
         if self.state != "ready":
             return 0
-        batch = self.batch
-        free = 2 * batch - len(self.jobs)
-        return free if stream else min(free, batch - sum(not request.is_stream for request, _ in self.jobs.values()))
+        batch, taken = self.batch, self.slots_taken()
+        free = 2 * batch - taken.total()
+        if standing is Standing.BATCH:
+            return min(free, min(batch, 2 * batch - self.places) - taken[Standing.BATCH])
+        return free + sum(taken[other] for other in taken if self.decodes and standing < other < Standing.BATCH)
+
+    def giving_way(self, now: float) -> JobRecord | None:
+        """The job that must be paused before another gets a slot. None if a slot is free."""
+        seated = [(request, job) for request, job in self.jobs.values() if not job.paused]
+        if len(seated) < 2 * self.batch:
+            return None
+        streams = (pair for pair in seated if pair[0].standing is not Standing.BATCH)
+        return max(streams, key=lambda pair: (pair[0].standing, pair[0].buffered_seconds(now), pair[0].since))[1]

@@ -1,9 +1,11 @@
-"""Jobs take turns, a sentence each. Listeners and batch work alternate."""
+"""A step is one sentence: for the listener who needs it first, or else for the next job in turn."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,12 +15,30 @@ from workerpool.engine.piper.voices import Reader, load_readers
 from workerpool.engine.runtime.host import threads
 from workerpool.engine.worker.loop import Engine, Report
 from workerpool.errors import InvalidRequest, SetupError
-from workerpool.messages import Admitted, Audio, Event, Failed, Finished, Job, Prefilled, Ready, Segment, Start, Stats
-from workerpool.units import FRAME_SAMPLES, SAMPLE_BYTES, SAMPLE_RATE
+from workerpool.messages import (
+    Admitted,
+    Audio,
+    Event,
+    Failed,
+    Finished,
+    Hold,
+    Job,
+    Pace,
+    Prefilled,
+    Ready,
+    Segment,
+    Start,
+    Stats,
+)
+from workerpool.units import FRAME_SAMPLES, FRAME_SECONDS, SAMPLE_BYTES, SAMPLE_RATE
 
 log = logging.getLogger("workerpool")
 
 PEAK = 0.7
+BUFFER = 3.0  # Seconds that listeners keep, since a sentence for somebody else cannot be cut short.
+PATIENCE = 10.0  # Seconds after which batch work gets a sentence even if a listener might underrun.
+MEASURED_FRAMES = 500  # The pace is an average over about this many.
+TIMED_SENTENCE = "This sentence is timed, to learn how many listeners there is time for."
 GAP = bytes(SAMPLE_RATE // 5 * SAMPLE_BYTES)  # Between sentences, which Piper would run together.
 # It has no context to fill and cannot run away, so both limits are out of reach. It takes no steps or guidance.
 CAPABILITIES = messages.Capabilities(
@@ -35,26 +55,36 @@ def load_piper(start: Start, report: Report) -> Engine:
     report("warming up")
     for reader in readers.values():
         next(reader.read("Ready."))
-    return PiperEngine(readers)
+    began = time.monotonic()
+    samples = sum(len(sentence) for reader in readers.values() for sentence in reader.read(TIMED_SENTENCE))
+    return PiperEngine(readers, (time.monotonic() - began) * FRAME_SAMPLES / samples)
+
+
+@dataclass
+class _Generation:
+    events: Iterator[Event]
+    speed: float
+    listener: bool
+    underrun_at: float | None  # When its listener's buffer runs out. None before its first audio.
+    paused: bool = False
 
 
 class PiperEngine:
-    def __init__(self, readers: Mapping[str, Reader]) -> None:
-        self.ready = Ready(os.getpid(), "cpu", "eager", CAPABILITIES)
+    def __init__(self, readers: Mapping[str, Reader], frame_seconds: float) -> None:
+        self._pace = Pace(each=frame_seconds)
+        self.ready = Ready(os.getpid(), "cpu", "eager", CAPABILITIES, pace=self._pace)
         self._readers = readers
-        self._jobs: dict[int, Iterator[Event]] = {}  # In the order of their next turns.
-        self._paused: set[int] = set()
+        self._jobs: dict[int, _Generation] = {}  # In the order of their next turns.
         self._admissions: list[Event] = []
-        self._listeners: set[int] = set()
-        self._listener_was_last = False
+        self._batch_waits_since = math.inf
 
     @property
     def busy(self) -> bool:
-        return len(self._jobs) > len(self._paused)
+        return not all(generation.paused for generation in self._jobs.values())
 
     def add(self, job: Job) -> None:
-        self._jobs[job.id] = self._generate(job)
-        self._listeners = self._listeners & self._jobs.keys() | ({job.id} if job.listener else set())
+        self._jobs[job.id] = _Generation(self._generate(job), job.speed, job.listener, None)
+        self.hold(Hold(job.id, job.listener, job.buffered_seconds))
         self._admissions += [Admitted(job.id), Prefilled(job.id, prompt_tokens=0)]
 
     def append(self, more: messages.Append) -> None:
@@ -62,24 +92,25 @@ class PiperEngine:
 
     def cancel(self, job_id: int) -> None:
         self._jobs.pop(job_id, None)
-        self._paused.discard(job_id)
 
     def pause(self, job_id: int, paused: bool) -> None:
-        if paused and job_id in self._jobs:
-            self._paused.add(job_id)
-        else:
-            self._paused.discard(job_id)
+        if generation := self._jobs.get(job_id):
+            generation.paused = paused
+
+    def hold(self, change: Hold) -> None:
+        if generation := self._jobs.get(change.id):
+            generation.listener = change.listener
+            if change.buffered_seconds:
+                generation.underrun_at = time.monotonic() + change.buffered_seconds
 
     def step(self) -> list[Event]:
         if self._admissions:  # The front learns of these before the work begins.
             events, self._admissions = self._admissions, []
             return events
-        runnable = (job_id for job_id in self._jobs if job_id not in self._paused)
-        job_id = min(runnable, key=lambda job_id: (job_id in self._listeners) == self._listener_was_last)
-        self._listener_was_last = job_id in self._listeners
-        generation, began = self._jobs.pop(job_id), time.monotonic()
+        job_id = self._next_job(began := time.monotonic())
+        generation = self._jobs.pop(job_id)
         try:
-            event = next(generation)
+            event = next(generation.events)
         except InvalidRequest as error:
             return [Failed(job_id, error.message, callers_fault=True)]
         except Exception as error:  # Piper keeps nothing between sentences, so the other jobs can go on.
@@ -88,8 +119,25 @@ class PiperEngine:
         if not isinstance(event, Audio):
             return [event]
         self._jobs[job_id] = generation
-        frames = max(1, len(event.pcm) / SAMPLE_BYTES / FRAME_SAMPLES)
-        return [event, Stats(rows=1, frame_seconds=(time.monotonic() - began) / frames)]
+        now, frames = time.monotonic(), max(1, len(event.pcm) / SAMPLE_BYTES / FRAME_SAMPLES)
+        generation.underrun_at = max(now, generation.underrun_at or now) + frames * FRAME_SECONDS / generation.speed
+        self._pace = Pace(each=(self._pace.each * MEASURED_FRAMES + now - began) / (MEASURED_FRAMES + frames))
+        return [event, Stats(rows=1, frame_seconds=(now - began) / frames, pace=self._pace)]
+
+    def _next_job(self, now: float) -> int:
+        """Listeners whose buffers are low, the lowest first; then new listeners; then everybody in turn."""
+        runnable = {job_id: each for job_id, each in self._jobs.items() if not each.paused}
+        due = {
+            job_id: each.underrun_at or math.inf
+            for job_id, each in runnable.items()
+            if each.listener and (each.underrun_at or now) < now + BUFFER
+        }
+        others = [job_id for job_id in runnable if job_id not in due]
+        self._batch_waits_since = min(self._batch_waits_since, now) if others else math.inf
+        if due and now - self._batch_waits_since < PATIENCE:
+            return min(due, key=due.__getitem__)
+        self._batch_waits_since = math.inf
+        return others[0]
 
     def _generate(self, job: Job) -> Iterator[Event]:
         """A job's audio up to its limit, and then its ending."""

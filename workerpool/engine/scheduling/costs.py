@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 NEARLY_FREE = 1.2  # A step may always grow to this many times its least cost.
+SETTLING = 0.05  # The weight of one step in the steady cost.
 
 
 @dataclass
@@ -12,6 +13,9 @@ class Cost:
 
     fixed: float
     each: float
+
+    def __post_init__(self) -> None:
+        self.steady = self.fixed, self.each  # It follows slowly, so that one slow step lets no listener go.
 
     def seconds(self, size: float) -> float:
         return self.fixed + self.each * size if size else 0.0
@@ -26,3 +30,5 @@ class Cost:
         error, share = min(max(seconds / estimate, 0.25), 4), self.fixed / estimate
         self.fixed *= error ** (0.25 * share)
         self.each *= error ** (0.25 * (1 - share))
+        fixed, each = self.steady
+        self.steady = fixed + SETTLING * (self.fixed - fixed), each + SETTLING * (self.each - each)

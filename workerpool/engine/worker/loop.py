@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from workerpool.messages import Accepted, Append, Cancel, Command, Event, Job, Pause, Ready
+from workerpool.messages import Accepted, Append, Cancel, Command, Event, Hold, Job, Pause, Ready
 from workerpool.settings import Settings
 
 HEARTBEAT_SECONDS = 0.25
@@ -32,11 +32,13 @@ class Engine(Protocol):
     def add(self, job: Job) -> None: ...
 
     def append(self, more: Append) -> None:
-        """Here, in `cancel` and in `pause`, the job may have ended already."""
+        """Here, and in `cancel`, `pause` and `hold`, the job may have ended already."""
 
     def cancel(self, job_id: int) -> None: ...
 
     def pause(self, job_id: int, paused: bool) -> None: ...
+
+    def hold(self, change: Hold) -> None: ...
 
     def step(self) -> list[Event]:
         """One bounded piece of work."""
@@ -58,6 +60,8 @@ def serve(engine: Engine, settings: Settings, commands: queue.SimpleQueue[Comman
                     engine.cancel(command.id)
                 case Pause():
                     engine.pause(command.id, command.paused)
+                case Hold():
+                    engine.hold(command)
         send(engine.step() if engine.busy else [])  # An empty list is a heartbeat.
 
 
