@@ -253,3 +253,44 @@ def test_a_script_with_no_main_guard_that_forgets_to_stop(tmp_path):
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stdout, done.stderr) == (0, "once\n", "")
     assert heard((tmp_path / "hello.wav").read_bytes())[0][1] == "Hello."
+
+
+def test_requests_can_be_awaited_and_raise_their_errors(server):
+    async def main():
+        files = await asyncio.gather(server.submit("One."), server.submit("Two."))
+        (cancelled := server.submit(LONG)).cancel()
+        with pytest.raises(Cancelled):
+            await cancelled
+        return files
+
+    assert [heard(file) for file in asyncio.run(main())] == [[("b", "One.")], [("b", "Two.")]]
+
+
+def test_cancelling_the_task_that_awaits_a_request_cancels_the_request(server):
+    request = server.submit(LONG)
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(request, 0.01))
+    with pytest.raises(Cancelled):
+        request.result(timeout=0)
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_async_with_leaves_the_loop_free_and_no_worker_behind(cancelled):
+    server, before = TTSServer(1, 2, 2, model_path=READBACK, compile_model=False), set(psutil.Process().children())
+
+    async def speak():
+        async with server:
+            return await server.submit("Hi.")
+
+    async def main():
+        task = asyncio.create_task(speak())
+        await asyncio.to_thread(until, lambda: server._pool)
+        assert not task.done()
+        if cancelled:
+            task.cancel()
+        await asyncio.wait([task])
+        return task
+
+    task = asyncio.run(main())
+    assert task.cancelled() if cancelled else [text for _, text in heard(task.result())] == ["Hi."]
+    assert (server._pool, set(psutil.Process().children()) - before) == (None, set())

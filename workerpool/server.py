@@ -7,7 +7,7 @@ import io
 import os
 import threading
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Generator, Iterator
 from typing import Any, Self
 
 from workerpool.errors import InvalidRequest, SetupError, TTSError, Unavailable
@@ -67,8 +67,20 @@ class TTSRequest:
             raise self._request.error
         return self._encoded()[0]
 
+    def __await__(self) -> Generator[Any, None, bytes]:
+        """Like `result`, without blocking the event loop. Cancelling the task that awaits it cancels the request."""
+        return self._result().__await__()
+
     def cancel(self) -> None:
         self._request.cancel()
+
+    async def _result(self) -> bytes:
+        try:
+            await self._request.wait()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        return await asyncio.to_thread(self.result)
 
     def _encoded(self) -> tuple[bytes, float]:
         with self._encoding:
@@ -159,17 +171,7 @@ class TTSServer:
 
     def start(self) -> None:
         """Return when every worker is warm, or raise SetupError."""
-        with self._lock:
-            if self._pool is None:
-                self._pool = Pool(self._settings)
-                self._pool.start()
-            pool = self._pool
-        try:
-            if not pool.wait_ready():
-                raise SetupError("The server was stopped before its workers were warm.")
-        except BaseException:
-            self._stop(pool)
-            raise
+        self._wait_until_warm(self._launch())
 
     def stop(self) -> None:
         """End the workers at once. Unfinished requests end with an error."""
@@ -183,6 +185,18 @@ class TTSServer:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    async def __aenter__(self) -> Self:
+        launching = asyncio.get_running_loop().run_in_executor(None, self._launch)
+        try:
+            await asyncio.to_thread(self._wait_until_warm, await asyncio.shield(launching))
+        except asyncio.CancelledError:  # A thread cannot be cancelled, so stop what it has started.
+            await asyncio.to_thread(self._stop, await launching)
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.stop)
+
     def submit(self, text: str, **options: Any) -> TTSRequest:
         """Queue a request, with the options of POST /tts. Bad input and a full queue raise here."""
         return TTSRequest(self._submit({**options, "text": text}, stream=False))
@@ -190,6 +204,21 @@ class TTSServer:
     def stream(self, text: str, **options: Any) -> TTSStream:
         """Like `submit`, but yields 16-bit PCM, or another `format`, as it is made."""
         return TTSStream(self._submit({"format": "pcm", **options, "text": text}, stream=True))
+
+    def _launch(self) -> Pool:
+        with self._lock:
+            if self._pool is None:
+                self._pool = Pool(self._settings)
+                self._pool.start()
+            return self._pool
+
+    def _wait_until_warm(self, pool: Pool) -> None:
+        try:
+            if not pool.wait_ready():
+                raise SetupError("The server was stopped before its workers were warm.")
+        except BaseException:
+            self._stop(pool)
+            raise
 
     def _stop(self, pool: Pool) -> None:
         with self._lock:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from workerpool.loadtest.client import Record, poisson_arrivals
 from workerpool.loadtest.playback import Playback, play
-from workerpool.loadtest.plots import ticks
+from workerpool.loadtest.plots import _spans, ticks
 from workerpool.loadtest.rung import Spread, ladder, summarise
 from workerpool.loadtest.texts import long_texts, standard_texts
 
@@ -113,3 +113,10 @@ def test_an_axis_covers_its_values_with_a_few_ticks(most):
     marks = ticks(most)
     assert marks[0] == 0 < marks[-1] >= most * (1 - 1e-9)
     assert 2 <= len(marks) <= 7
+
+
+@pytest.mark.parametrize(("queued", "prefill", "waits_from"), [(0.5, 0.25, 1.75), (None, None, 1), (3, 3, 5)])
+def test_a_request_is_drawn_as_speaking_only_from_its_first_audio(queued, prefill, waits_from):
+    request = record((5, 1), (5.5, 1), sent=1)
+    request.queue_seconds, request.prefill_seconds = queued, prefill
+    assert _spans(request, play(request.chunks, 0.2))[2:] == [("waiting", waits_from, 5), ("speaking", 5, 5.5)]

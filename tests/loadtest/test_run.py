@@ -77,6 +77,16 @@ def test_a_given_text_is_spoken_to_its_end_at_poisson_arrivals(daemon, tmp_path)
     assert heard((tmp_path / "rate-20" / "002.wav").read_bytes()) == [("a", text)]
 
 
+@pytest.mark.parametrize(
+    ("priority", "sent"), [(None, (True, False)), ("live", (True, True)), ("batch", (False, False))]
+)
+def test_the_priority_reaches_the_server(priority, sent, tmp_path):
+    with Stage(prompted=False) as stage:
+        assert measure(stage, tmp_path, concurrent=2, priority=priority)[0] == 0
+    _, *jobs = (command for command in stage.commands if isinstance(command, Job))
+    assert [(job.listener, job.live) for job in jobs] == [sent] * 3
+
+
 def test_more_requests_than_a_client_pools_by_default_are_open_at_once(tmp_path):
     with Stage(batch_per_worker=128) as stage:
 

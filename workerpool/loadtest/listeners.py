@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -44,11 +45,11 @@ def why_not_held(records: Sequence[Record], buffer_seconds: float, now: float) -
 
 
 async def run_trial(
-    client: Client, texts: Sequence[str], audio: Sequence[bytearray] | None, buffer_seconds: float, max_seconds: float
+    client: Client, texts: Sequence[str], audio: Sequence[bytearray] | None, buffer_seconds: float, **options: Any
 ) -> tuple[list[Record], str | None]:
     """One listener for each text, and why they were not held. Once that is certain, the rest hang up."""
     arrivals = [ARRIVAL_SECONDS * index / len(texts) for index in range(len(texts))]
-    sending = asyncio.create_task(client.send(texts, arrivals, audio, max_seconds=max_seconds))
+    sending = asyncio.create_task(client.send(texts, arrivals, audio, **options))
     failure = None
     try:
         while not failure and not sending.done():

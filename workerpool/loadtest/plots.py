@@ -93,7 +93,8 @@ def _spans(record: Record, playback: Playback | None) -> list[tuple[str, float, 
     return [
         ("queued", record.sent, admitted),
         ("prefill", admitted, prefilled),
-        ("failed" if record.error else "speaking", prefilled, record.ended),
+        ("waiting", prefilled, first_audio),
+        ("failed" if record.error else "speaking", first_audio, record.ended),
         *(("stall", start, end) for start, end in playback.stalls),
     ]
 

@@ -10,7 +10,14 @@ from workerpool.loadtest.plots import legend, line_plot, timeline
 from workerpool.loadtest.results import Results
 from workerpool.loadtest.rung import Rung
 
-_STAGES = {"queued": "Queued", "prefill": "Prefill", "speaking": "Speaking", "stall": "Stall", "failed": "Failed"}
+_STAGES = {
+    "queued": "Queued",
+    "prefill": "Prefill",
+    "waiting": "Waiting for first audio",
+    "speaking": "Speaking",
+    "stall": "Stall",
+    "failed": "Failed",
+}
 _LONGEST_VALUE = 200
 _HELD = "Held is the most listeners playing at one moment, of those who started in time and never stalled."
 _HELD_IN_A_TRIAL = "A trial holds all of its listeners or none, and they hang up as soon as it has failed."

@@ -40,6 +40,7 @@ async def run_load(load: LoadSettings, url: str, api_key: str | None, settings: 
     terminal = Terminal()
     max_seconds = load.max_seconds or _default_seconds(load)
     own_texts = long_texts(max_seconds) if load.listeners else standard_texts()
+    options: dict[str, object] = {"max_seconds": max_seconds} | ({"priority": load.priority} if load.priority else {})
     texts = itertools.repeat(load.text) if load.text else own_texts
     concurrent = load.concurrent or (None if load.listeners else CONCURRENT)
 
@@ -74,11 +75,11 @@ async def run_load(load: LoadSettings, url: str, api_key: str | None, settings: 
             async with terminal.progress(functools.partial(_status, client, title, count)):
                 if load.listeners:
                     await _wait_until_idle(client)
-                    records, not_held = await run_trial(client, batch, audio, buffer_seconds, max_seconds)
+                    records, not_held = await run_trial(client, batch, audio, buffer_seconds, **options)
                     rung = summarise(records, buffer_seconds, alone).as_trial(not_held)
                 else:
                     arrivals = poisson_arrivals(rate, count) if rate else None
-                    records = await client.send(batch, arrivals, audio, max_seconds=max_seconds)
+                    records = await client.send(batch, arrivals, audio, **options)
                     rung = summarise(records, buffer_seconds, alone, rate)
             results.add(rung)
             terminal.rung(rung)

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
@@ -30,6 +30,9 @@ class LoadSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     max_seconds: Annotated[
         MaxSeconds | None,
         doc("Most audio a request. Default: 5.34 (40 frames), enough for all of `--text`, or 35 for `--listeners`."),
+    ] = None
+    priority: Annotated[
+        Literal["live", "batch"] | None, doc("Every request's `priority`. Default: none, as a plain stream has.")
     ] = None
     rate: Annotated[
         Annotated[float, Meta(ge=0.001, le=100_000)] | None,
