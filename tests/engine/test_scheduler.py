@@ -165,6 +165,14 @@ def test_when_the_machine_is_too_slow_for_more_listeners_those_who_came_first_ar
     assert [machine.underruns(each) for each in listeners] == [0] * 5
 
 
+def test_after_a_listener_batch_work_decodes_few_frames_at_once():
+    machine = Machine(FAST)
+    file = machine.arrive(0, listener=False, prompt=0)
+    assert machine.scheduler.plan([file], 0).most_pending > 6
+    machine.scheduler.plan([machine.arrive(0, listener=True, prompt=0)], 0)
+    assert machine.scheduler.plan([file], 1).most_pending == scheduler.LEAST_PENDING
+
+
 def test_listeners_who_wait_for_text_leave_their_places_to_others():
     machine = Machine(NEARLY_FULL)
     for _ in range(10):

@@ -87,6 +87,8 @@ class Scheduler:
         def decode(rows: list[Sequence]) -> Decode:
             self._note_run(State.DECODE, rows := rows[: self.batch], now)
             steps_buffered = buffered / self.slowdown(rows) / self.decode.seconds(len(rows))
+            if longest < LONGEST_STEP and not held.issuperset(rows):  # Decoding many frames at once is a long step too.
+                steps_buffered = 0
             crowded = len(held) > 1 and self._load > CROWDED_LOAD
             return Decode(rows, max(LEAST_PENDING, steps_buffered - 1), CROWDED_FRAMES if crowded else 1)
 
