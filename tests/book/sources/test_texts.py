@@ -195,7 +195,7 @@ def test_scripts(text, voice):
 def test_a_speaker_keeps_the_voice_in_a_chapter_of_their_own():
     book = read("Chapter 1: Rain\n\nMara: Hi. [pause 5s] So.\nFinn: Yes.\n\nChapter 2: Sun\n\nFinn: Bye.", ["a", "b"])
     assert titles(book) == ["Chapter 1. Rain", "Chapter 2. Sun"]
-    assert [voice for voice, _ in heard(book)] == ["a", "a", "a", "b", "b", "b"]
+    assert [voice for voice, _ in heard(book)] == ["a", "a", "a", "b", "a", "b"]
     assert (pieces(book)[1].text, pieces(book)[1].pause) == ("Hi.", 5)
 
 

@@ -81,10 +81,11 @@ def _cast_script(book: Manuscript, voices: Voices) -> Casting:
     labels, warnings = find_labels([line for paragraph in lines for line in paragraph], voices)
     book.warnings += warnings
     who, shown = first_speaker(labels, voices)
+    narrator = who  # The first speaker reads the headings.
     casting = Casting([], {who: shown}, is_script=True)
     remaining = iter(labels)
     for block, paragraph in zip(book.blocks, lines, strict=True):
-        turns: list[tuple[Who, list[str]]] = [(who, [] if paragraph else [block.text])]
+        turns: list[tuple[Who, list[str]]] = [(who, [])] if paragraph else [(narrator, [block.text])]
         for line, label in zip(paragraph, remaining, strict=False):
             if label:
                 who = label.who

@@ -30,9 +30,9 @@ def remove_contents(book: Manuscript) -> Counter[str]:
     at = 0
     while at < len(blocks):
         end, keys = _list_at(blocks, at, last_seen)
-        if end == at:
-            kept.append(blocks[at])
-            at += 1
+        if keys is None:
+            kept += blocks[at:end]
+            at = end
             continue
         if kept and kept[-1].kind is Kind.CHAPTER and _TITLE.fullmatch(kept[-1].text):
             kept.pop()
@@ -43,12 +43,12 @@ def remove_contents(book: Manuscript) -> Counter[str]:
     return listed
 
 
-def _list_at(blocks: list[Block], start: int, last_seen: dict[_Key, int]) -> tuple[int, list[_Key]]:
-    """Where the list that starts at this block ends, and its entries. With no list, it ends at `start`."""
+def _list_at(blocks: list[Block], start: int, last_seen: dict[_Key, int]) -> tuple[int, list[_Key] | None]:
+    """The end and the entries of a list that starts here. With no list, where to look next, and None."""
     title = _TITLE.match(blocks[start].text) if blocks[start].kind is not Kind.CHAPTER else None
     first_line = blocks[start].text.lstrip().partition("\n")[0]
     if not title and not (blocks[start].is_link or is_chapter(first_line) or is_part(first_line)):
-        return start, []
+        return start + 1, None
     end, entries, links = start, 0, 0
     keys: list[_Key] = []
     opening: set[_Key] = set()
@@ -72,7 +72,7 @@ def _list_at(blocks: list[Block], start: int, last_seen: dict[_Key, int]) -> tup
         or links >= 3
         or (entries >= 3 and {(False, 1), (False, 2), (False, 3)} <= set(keys))
     )
-    return (end, keys) if is_list else (start, [])
+    return (end, keys) if is_list else (max(end, start + 1), None)
 
 
 def _entries(text: str, at: int, last_seen: dict[_Key, int]) -> list[set[_Key]]:
