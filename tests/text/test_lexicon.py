@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from workerpool.errors import InvalidRequest, SetupError, TooLarge
 from workerpool.messages import Turn
 from workerpool.session.respelling import Respeller
-from workerpool.text import ScriptStream
+from workerpool.text import ScriptStream, parse_script
 from workerpool.text.lexicon import Lexicon, as_written, part_of, read_lexicon
 from workerpool.text.script import Passage
 
@@ -161,3 +161,12 @@ def test_only_the_start_of_a_phrase_waits():
     released = [respeller.feed(stream.feed(word + " "), final=False) for word in ["e", "d", "a", "b", "e"]]
     texts = [[turn.text for passage in settled.passages for turn in passage.turns] for settled in released]
     assert texts == [["e"], ["long long way"], [], [], ["two words e"]]
+
+
+@pytest.mark.parametrize(("filler", "phrase"), [("a ", "New York"), ("a ", "Paris, Texas"), ("去", "重庆市")])
+def test_a_phrase_matches_across_the_cut_in_a_long_turn(filler, phrase):
+    lexicon, gap = Lexicon([(phrase, "there")]), filler[1:]
+    for length in range(480, 505):
+        text = filler * (length // len(filler)) + phrase + gap + filler * 40
+        (passage,) = lexicon.respell(parse_script(text, None).passages)
+        assert gap.join(turn.text for turn in passage.turns) == text.replace(phrase, "there").strip()

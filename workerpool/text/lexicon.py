@@ -12,6 +12,7 @@ import regex
 from workerpool.errors import InvalidRequest, SetupError, TooLarge
 from workerpool.messages import Turn
 from workerpool.settings import expand_home
+from workerpool.text.breaks import MAX_TURN_CHARS
 from workerpool.text.cleaning import clean, has_words, plain, visible
 from workerpool.text.decoding import decode_text
 from workerpool.text.labels import disarm_turn
@@ -28,6 +29,7 @@ MAX_GROWTH_BYTES = 2**20
 # Where a script has no spaces, a word may start at any letter.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _LETTER = rf"[\w--[{_UNSPACED}\p{{Hangul}}]]"  # Korean writes its endings straight after a Latin word.
+_CUT_WITH_NO_SPACE = regex.compile(rf"[{_UNSPACED}—]")
 _TWO_LETTERS = regex.compile(rf"{_LETTER}{{2}}", regex.V1)
 # "don't" and "3.5" are one word each, but "Ann's" is "Ann" and "'s".
 _TOKEN = regex.compile(
@@ -120,7 +122,9 @@ class Lexicon:
                 return turn
             return RespeltTurn(turn.speaker, disarm_turn("".join(pieces) + text[taken:]), text, tuple(swaps))
 
-        return [Passage([*map(respelt, passage.turns)], passage.pause) for passage in passages]
+        return [
+            Passage([*map(respelt, self._with_whole_phrases(passage.turns))], passage.pause) for passage in passages
+        ]
 
     def settled_length(self, text: str) -> int:
         """How much of a text is said the same whatever words follow it. A space comes next, or nothing is left."""
@@ -135,6 +139,20 @@ class Lexicon:
                 settled = offsets[at]
             at = self._longest(tokens, at)[0]
         return len(text)
+
+    def _with_whole_phrases(self, turns: list[Turn]) -> list[Turn]:
+        """Where the cut in a long turn divides an entry, the cut moves to just before it."""
+        moved = turns[:1]
+        for turn in turns[1:]:
+            before, text = moved[-1].text, turn.text
+            if moved[-1].speaker == turn.speaker and len(before) + len(text) >= MAX_TURN_CHARS:
+                joined = before + ("" if _CUT_WITH_NO_SPACE.match(before[-1:]) else " ") + text
+                matches = self._matches(joined[: len(before) + 2 * MAX_ENTRY_CHARS])
+                cut = next((start for start, end, _ in matches if start < len(before) < end), 0)
+                if has_words(before[:cut]):
+                    moved[-1], turn = Turn(turn.speaker, before[:cut].rstrip()), Turn(turn.speaker, joined[cut:])
+            moved.append(turn)
+        return moved
 
     def _matches(self, text: str) -> Iterator[tuple[int, int, str]]:
         tokens, offsets = _tokens(text)
