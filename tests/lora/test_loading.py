@@ -134,7 +134,16 @@ def test_a_checkpoints_digest_is_the_same_in_every_release_and_any_shards(tmp_pa
         open_model(str(each))[0].digest()
         for each in (parity.CHECKPOINT, parity.rewritten(tmp_path, lambda *both: both))
     }
-    assert digests == {"f6e10035a710ca531da774d9215483fb2f99627dfc477333bf56a5e724e2f71d"}
+    assert digests == {"8e6df982cee0bb57cf31de07c7dc8f0713852af3e55e0f50d5d68b085fa7915d"}
+
+
+def test_one_changed_value_changes_a_checkpoints_digest_even_in_place(tmp_path):
+    def changed(config, tensors):
+        tensors["model.language_model.embed_tokens.weight"][-1, -1] += 1
+        return config, tensors
+
+    digests = {open_model(str(parity.rewritten(tmp_path, how)))[0].digest() for how in (lambda *both: both, changed)}
+    assert len(digests) == 2
 
 
 @pytest.mark.parametrize("root", ["", "lora"])

@@ -1,10 +1,12 @@
 """A checkpoint on disk, in Microsoft's layout or in that of transformers."""
 
+import contextlib
 import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,9 +16,9 @@ from torch import Tensor
 
 from workerpool.errors import SetupError
 from workerpool.model.config import Config
+from workerpool.settings import cache_folder
 
 OUTPUT_HEAD, END_CLASSIFIER = "lm_head.weight", "tts_eos_classifier"  # The names with no `model.` before them.
-DIGESTED_VALUES = 1024  # Of each tensor. Training changes nearly all of a tensor or none of it.
 _RENAMES = {
     "acoustic_tokenizer.": "audio_tower.",
     "semantic_tokenizer.encoder.": "semantic_tokenizer_encoder.",
@@ -64,19 +66,16 @@ def saved_name(name: str, *, transformers_layout: bool) -> str:
     return name
 
 
-def digest_of(tensors: Iterable[tuple[str, Tensor]]) -> str:
-    """It reads only the start of each, and does not depend on their order."""
-    lines = []
-    for name, tensor in tensors:
-        start = tensor.flatten()[:DIGESTED_VALUES].to(torch.float32).numpy().tobytes()
-        lines.append(f"{name} {list(tensor.shape)} {hashlib.sha256(start).hexdigest()}\n")
-    return hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()
+def digest_of(names: Iterable[str], tensor_of: Callable[[str], Tensor]) -> str:
+    """Of every byte of the tensors, in any order. Users store audio under it, so it must never change."""
 
+    def line(name: str) -> str:
+        tensor = tensor_of(name)
+        content = hashlib.sha256(tensor.contiguous().view(-1).view(torch.uint8).numpy().data).hexdigest()
+        return f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)} {content}\n"
 
-def mapped_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """Those of a safetensors file. Their pages are read only when they are used."""
-    with safe_open(path, "pt") as file:
-        yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        return hashlib.sha256("".join(threads.map(line, sorted(names))).encode()).hexdigest()
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -114,24 +113,35 @@ class SavedCheckpoint:
         self._unused = set(self._index) - {OUTPUT_HEAD, "model.tts_language_model.embed_tokens.weight"}
 
     def digest(self) -> str:
-        return digest_of(
-            each for shard in {shard for shard, _ in self._index.values()} for each in mapped_tensors(shard)
-        )
+        """It takes seconds, so the cache keeps it."""
+        kept = cache_folder() / "digests" / hashlib.sha256(self.identity.encode(errors="replace")).hexdigest()
+        with contextlib.suppress(OSError, ValueError):
+            if re.fullmatch("[0-9a-f]{64}", digest := kept.read_text()):
+                return digest
+        digest = digest_of(self._index, self._mapped)
+        with contextlib.suppress(OSError):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            kept.write_text(digest)
+        return digest
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         name = saved_name(name, transformers_layout=self.config.transformers_layout)
         if name not in self._index:
             raise SetupError(f"the checkpoint has no tensor {name}")
-        shard, saved_shape = self._index[name]
+        _, saved_shape = self._index[name]
         if saved_shape != shape:
             raise SetupError(f"tensor {name} is {list(saved_shape)}, but config.json makes it {list(shape)}")
         self._unused.discard(name)
-        # A mapping for each tensor, so that its pages leave this process as soon as it has been converted.
-        with safe_open(shard, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        tensor = self._mapped(name)
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise SetupError(f"tensor {name} is already quantised; serve the original weights, with --quantize int8")
         return tensor
 
     def unused(self) -> list[str]:
         return sorted(self._unused)
+
+    def _mapped(self, name: str) -> Tensor:
+        """A mapping for each tensor, so that its pages leave this process as soon as it has been converted."""
+        with safe_open(self._index[name][0], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor

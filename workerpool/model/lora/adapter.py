@@ -1,6 +1,5 @@
 """What one fine-tune changes. Tensors go by their names in Microsoft's layout, less the leading `model.`."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,12 +32,10 @@ class Adapter:
         return any(name.startswith(f"{part}.") for name in (*self.pairs, *self.replaced))
 
     def digest(self) -> str:
-        return digest_of(self._named_tensors())
-
-    def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        yield from self.replaced.items()
+        tensors = dict(self.replaced)
         for layer, (down, up, scale) in self.pairs.items():
-            yield from ((f"{layer} down", down), (f"{layer} up", up), (f"{layer} scale", torch.tensor(scale)))
+            tensors |= {f"{layer} down": down, f"{layer} up": up, f"{layer} scale": torch.tensor(scale)}
+        return digest_of(tensors, tensors.__getitem__)
 
 
 class Merged:
@@ -47,7 +44,7 @@ class Merged:
     def __init__(self, checkpoint: Checkpoint, adapter: Adapter) -> None:
         self._checkpoint, self._adapter = checkpoint, adapter
         self.config, self.parameters = checkpoint.config, checkpoint.parameters
-        self.identity = f"{checkpoint.identity} with {self.digest()}"
+        self.identity = f"{checkpoint.identity} with {adapter.name}"
         # One type for all, since layers that are fused into one product are stored in the first one's.
         is_exact = all(layer.startswith(LANGUAGE) for layer in adapter.pairs) and all(
             tensor.dtype == self.config.dtype for tensor in adapter.replaced.values()

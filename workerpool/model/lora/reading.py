@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from workerpool.errors import SetupError
-from workerpool.model.checkpoint import Checkpoint, mapped_tensors
+from workerpool.model.checkpoint import Checkpoint
 from workerpool.model.lora.adapter import COPIED_PARTS, LANGUAGE, Adapter, Pair, products
 from workerpool.model.lora.layout import CONFIG
 from workerpool.model.lora.peft_config import PeftConfig
@@ -73,7 +74,7 @@ def _read_all(files: Mapping[Path, str]) -> dict[str, Saved]:
 def _tensors(file: Path) -> dict[str, Tensor]:
     try:
         if file.suffix == ".safetensors":
-            return dict(mapped_tensors(file))
+            return load_file(file)
         tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
         tensors = None
