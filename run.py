@@ -79,7 +79,7 @@ def check_python() -> None:
 def main(arguments: list[str]) -> None:
     check_python()
     if arguments[:1] in (["test"], ["install"]):
-        install(".[otel,piper,ray,whisper]", "--group", "test", "--group", "lint")
+        install(".[otel,piper,ray,whisper,wyoming]", "--group", "test", "--group", "lint")
         if arguments[0] == "test":
             os.chdir(ROOT)
             os.execv(PYTHON, [PYTHON, "-m", "pytest", *(arguments[1:] or IN_PARALLEL)])
