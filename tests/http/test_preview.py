@@ -80,8 +80,24 @@ def test_it_is_described(daemon):
     tts, script = (document["paths"][route]["post"] for route in ("/tts", ROUTE))
     assert (script["requestBody"], script["parameters"]) == (tts["requestBody"], tts["parameters"])
     schemas = document["components"]["schemas"]
-    assert schemas["Preview"]["properties"].keys() == daemon.call(ROUTE, {"text": "Hi."}).json.keys()
+    assert (
+        schemas["Preview"]["properties"].keys() == daemon.call(ROUTE, {"text": "Speaker 1: Hi.\nBo: Yo."}).json.keys()
+    )
     assert "lexicon" in schemas["Speech"]["properties"]
+
+
+@pytest.mark.parametrize(
+    ("text", "labels", "names"),
+    [
+        ("Hi.", None, None),
+        ("**Ann (softly):** Hi.\nBo: Yo.\nNote: late.\n[Sighs] Well.\nann: No.", None, ["Ann", "Bo"]),
+        ("speaker 2: Hi.\nMara: Yo.\n<v Finn>No.", ["Speaker 2", "Finn"], ["Mara"]),
+        ("ANN\nHi.\n\nBO\nYo.\n\nANN\nSo.\n\nBO\nNo.", None, ["ANN", "BO"]),
+    ],
+)
+def test_with_no_voice_it_lists_who_could_be_given_one(daemon, text, labels, names):
+    reply = daemon.call(ROUTE, {"text": text}).json
+    assert (reply.get("labels"), reply.get("names")) == (labels, names)
 
 
 @pytest.mark.parametrize("voice", [None, "nova", "b,c,d"])

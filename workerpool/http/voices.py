@@ -1,5 +1,7 @@
 """The voice library over HTTP."""
 
+from typing import Literal
+
 import msgspec
 from aiohttp import hdrs, web
 
@@ -17,6 +19,7 @@ routes = web.RouteTableDef()
 UPLOAD_FIELDS = ("name", "audio_sample", "consent")
 MAX_UPLOAD_BYTES = MAX_SAMPLE_BYTES + 2**20
 _WANTED = "Send multipart/form-data with name, audio_sample and consent."
+_ACCEPTS: dict[str, Literal["recording", "prompt"]] = {"recordings": "recording", "prompts": "prompt"}
 _TOO_LARGE = "The sample is over 25 MiB; cut it to about 30 seconds."
 
 
@@ -32,14 +35,20 @@ class AddedVoice(Voice, omit_defaults=True):
 
 
 class Voices(msgspec.Struct):
+    """`own` names the user's voices, not the built-in ones. `accepts` is what the loaded model takes as a new one."""
+
     voices: list[Voice]
+    own: list[str]
+    accepts: Literal["recording", "prompt"] | None
 
 
 @routes.get("/v1/audio/voices")
 async def list_voices(request: web.Request) -> web.Response:
     front = request.app[FRONT]
     names = await front.quick.run(front.pool.library.names_by_preference)
-    return json_reply(Voices([Voice(name, name) for name in names]))
+    own = await front.quick.run(front.pool.library.own_names)
+    accepts = _ACCEPTS.get(front.pool.model.voices) if front.pool.model else None
+    return json_reply(Voices([Voice(name, name) for name in names], own, accepts))
 
 
 @routes.post("/v1/audio/voices", expect_handler=continue_later)
