@@ -33,7 +33,7 @@ def test_the_best_take_is_the_one_without_doubt_or_else_the_nearest():
 def test_whisper_hears_all_of_a_take_that_is_longer_than_its_window():
     if not importlib.util.find_spec("transformers"):
         pytest.skip("needs transformers")
-    whisper = Whisper("openai/whisper-tiny")
+    whisper = Whisper("openai/whisper-tiny", "--verify")
     one, other = (soundfile.read(BUNDLED_FOLDER / f"{name}.wav", dtype="int16")[0] for name in ("hazel", "rowan"))
     first, last = (hear(whisper, samples.tobytes(), "en-GB", [""]).text for samples in (one, other))
     long = np.concatenate([np.zeros(24000 * 15, np.int16), one, np.zeros(24000, np.int16), other])

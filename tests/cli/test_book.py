@@ -217,15 +217,25 @@ def test_a_servers_voices_and_lexicon_count_by_their_content(book, spoil, tmp_pa
     assert (run.status, "changed during the run" in run.told, len(takes())) == (1, True, 2)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_after_a_kill_the_same_command_goes_on(book, daemon, number):
-    text = long_book(50)
+def signalled(daemon, number):
+    """The exit status of a run that gets this signal after its first piece."""
     with subprocess.Popen([*BOOK, "long.txt", "-o", "out.m4b", "--url", daemon.url]) as process:
         until(lambda: list(Path("out.m4b.work/pieces").glob("*.json")))
         process.send_signal(number)
-    assert (process.returncode in (-9, 143), Path("out.m4b").exists()) == (True, False)
+    return process.returncode
+
+
+def test_a_run_that_is_stopped_says_how_to_go_on(daemon, capfd):
+    long_book(200)
+    assert (signalled(daemon, signal.SIGTERM), Path("out.m4b").exists()) == (143, False)
+    assert ("same command goes on" in capfd.readouterr().err, Path("out.m4b.work/partial").exists()) == (True, False)
+
+
+def test_after_a_kill_the_same_command_goes_on(book, daemon):
+    text = long_book(36)
+    assert (signalled(daemon, signal.SIGKILL), Path("out.m4b").exists()) == (-9, False)
     done = len(list(Path("out.m4b.work/pieces").glob("*.json")))
-    assert (0 < done < 50, book(source="long.txt").made) == (True, 50 - done)
+    assert (0 < done < 36, book(source="long.txt").made) == (True, 36 - done)
     assert listen("out.m4b").text == text
 
 
@@ -245,7 +255,7 @@ def test_enough_batch_work_is_in_flight_to_fill_the_batch(book, monkeypatch):
             flying.remove(options)
 
     monkeypatch.setattr(Server, "speak", counted)
-    long_book(36)
+    Path("long.txt").write_text("\n\n".join(f"Go {number}." for number in range(36)))
     assert (book(source="long.txt").made, max(most)) == (36, 2 * 16)
 
 
@@ -368,7 +378,7 @@ def test_a_folder_that_is_not_ours_to_use_is_left_alone(book, name, content, pro
 def test_a_work_folder_of_format_1_is_still_used(book):
     """Never make this fixture again: users have such folders."""
     shutil.copytree(FIXTURES / "book", ".", dirs_exist_ok=True)
-    run = book("--voice", "hazel", source="tale.md", output="tale.m4b")
+    run = book("--voice", "b", source="tale.md", output="tale.m4b")
     assert (run.made, listen("tale.m4b").text) == (0, "Café. Go on.")
 
 

@@ -14,7 +14,8 @@ _BRACKETS = regex.compile(r"[][()<>]")  # Whisper's rules drop the words between
 
 
 class Whisper:
-    def __init__(self, name: str, flag: str = "--words") -> None:
+    def __init__(self, name: str, flag: str) -> None:
+        """`flag` is the one that needs it."""
         try:
             import transformers
         except ImportError:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -124,10 +124,17 @@ class Mp3Folder(Output):
 
 
 def _move(new: Path, path: Path) -> None:
-    _sync(new)
-    if path.exists():
-        shutil.copymode(path, new)
-    shutil.move(new, path.resolve())
+    """A link may lead to another disk, where moving is copying. So the older file goes only when that is done."""
+    path = path.resolve()
+    beside = path.with_name(f".{path.name}.partial")
+    try:
+        shutil.move(new, beside)
+        _sync(beside)
+        with suppress(OSError):  # There may be no older file, and not every file system has modes.
+            shutil.copymode(path, beside)
+        beside.replace(path)
+    finally:
+        beside.unlink(missing_ok=True)
 
 
 def _sync(path: Path) -> None:

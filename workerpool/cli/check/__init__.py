@@ -7,7 +7,8 @@ from typing import Annotated
 
 import msgspec
 
-from workerpool.cli.check import report
+from workerpool.audio.whisper import Whisper
+from workerpool.cli.check import report, words
 from workerpool.cli.flags import add_flags, settings_from
 from workerpool.errors import EngineError, SetupError
 from workerpool.findings import Findings
@@ -39,11 +40,7 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError("--model piper has no fast path to compare; give it --words, and no --json")
     if check.json:
         _write(check.json, Findings({}, [], [], []))  # A bad path fails now, and a crash leaves no earlier pass.
-    whisper = None
-    if check.words:
-        from workerpool.cli.check import words
-
-        whisper = words.Whisper(check.whisper)
+    whisper = Whisper(check.whisper, "--words") if check.words else None
     ok = True
     if settings.model != "piper":
         findings = _examine(settings)
