@@ -10,12 +10,14 @@ import wave
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
+import numpy as np
 import psutil
 import pytest
 
 import workerpool
+from tests.fixtures.readback.reader import Run, read
 from tests.http.stage import Stage
-from tests.support import READBACK, heard, until
+from tests.support import READBACK, TONES, heard, until
 from workerpool import Cancelled, InvalidRequest, SetupError, TTSError, TTSServer, Unavailable
 
 LONG = "It goes on. [pause 10ms]" * 2000
@@ -123,7 +125,7 @@ def test_nothing_expires_while_work_goes_on_unless_the_caller_sets_a_timeout(fla
         queued = server.submit("Second.")
         with stage.pool._lock:
             dispatcher.progress_at += 3600
-            dispatcher.expire(dispatcher.progress_at)
+            dispatcher.tick(dispatcher.progress_at)
         assert (queued.result_event.is_set(), unread._request.error) == (expires, None)
 
 
@@ -294,3 +296,15 @@ def test_async_with_leaves_the_loop_free_and_no_worker_behind(cancelled):
     task = asyncio.run(main())
     assert task.cancelled() if cancelled else [text for _, text in heard(task.result())] == ["Hi."]
     assert (server._pool, set(psutil.Process().children()) - before) == (None, set())
+
+
+def test_streams_that_nobody_reads_give_up_their_slots_and_lose_no_word(tones, monkeypatch):
+    monkeypatch.setattr("workerpool.pool.dispatcher.PAUSE_AT", 2)
+    monkeypatch.setattr("workerpool.pool.dispatcher.RESUME_AT", 1)
+    texts = [f"Stream {number} goes on. " + "On and on and on it goes. " * 2 + "The end." for number in range(3)]
+    with TTSServer(1, 1, 1, model_path=READBACK, compile_model=False, voices=tones) as server:
+        unread = [server.stream(text, voice=voice) for text, voice in zip(texts, "abc", strict=True)]
+        until(lambda: all(stream._request.paused_since or stream._request.ended.is_set() for stream in unread))
+        assert heard(server.submit("Hello.", voice="d").result()) == [("d", "Hello.")]
+        said = [read(np.frombuffer(b"".join(stream), "<i2") / 32768) for stream in unread]
+    assert said == [[Run(text, TONES[voice])] for text, voice in zip(texts, "abc", strict=True)]

@@ -138,6 +138,17 @@ def test_a_listener_whose_worker_dies_gets_a_place_on_another():
     assert (pool.holder(request).id, pool.job(request).listener, pool.workers[0].places) == (1, True, 0)
 
 
+def test_a_place_that_was_promised_on_a_worker_moves_to_the_one_that_comes_back_first():
+    pool = Puppets(pace=HOLDS_TWO, workers=2)
+    for worker in pool.workers:
+        pool.lose(worker)
+    request = pool.submit(**LIVE)
+    pool.wait(1, warm=False)
+    pool.say(other := pool.workers[1 - request.place], pool.ready)
+    pool.wait(0, warm=False)
+    assert (pool.holder(request), pool.job(request).listener) == (other, True)
+
+
 def test_a_reply_takes_one_place_and_is_never_refused_halfway():
     pool, reply = Puppets(pace=HOLDS_TWO, batch_per_worker=2, max_queue=1), Listener()
     first, second = (pool.submit(listener=reply, **LIVE) for _ in range(2))

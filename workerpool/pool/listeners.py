@@ -158,7 +158,7 @@ class Places:
             if (needs := (prepared.options.speed, prepared.steps, prepared.model.context)) not in fitting:
                 fitting[needs] = self._fitting(workers, *needs)
             if able := fitting[needs]:
-                able = [each for each in able if self._can_move(listener, each)]
+                able = [each for each in able if self._can_serve(listener, each)]
                 able = [each for each in able if each not in crowded or listener.lead.is_live or listener.was_held]
             if able:
                 return listener, self._choose(able)
@@ -183,8 +183,10 @@ class Places:
                 fitting.append(worker)
         return fitting
 
-    def _can_move(self, listener: Listener, worker: Worker) -> bool:
-        """A job stays on the worker that has begun it."""
+    def _can_serve(self, listener: Listener, worker: Worker) -> bool:
+        """A job stays on the worker that has begun it, and nobody waits for one worker while another is ready."""
+        if worker.state != "ready" and any(other.state == "ready" for other in self._workers):
+            return False
         running = listener.requests[0].jobs.running if listener.requests else []
         return not any(job.worker == other.id for job in running for other in self._workers if other is not worker)
 
@@ -205,7 +207,7 @@ class Places:
         if not listener.requests and (listener.closed or listener.gives_way):
             self._forget(listener)
             return
-        if listener.worker and (listener.gives_way or not self._can_move(listener, listener.worker)):
+        if listener.worker and (listener.gives_way or not self._can_serve(listener, listener.worker)):
             self._release(listener)
         if listener.worker or listener.gives_way:
             self._wanting.pop(listener, None)

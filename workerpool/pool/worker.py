@@ -62,7 +62,7 @@ class Worker:
         """An idle worker measures nothing, so a slow spell at the end of its last work is not held against it."""
         first = self.info.pace if self.info else Pace()
         latest = self.stats.pace or first
-        return latest if self.jobs else min(first, latest, key=lambda pace: pace.seconds(1))
+        return latest if self.slots_taken() else min(first, latest, key=lambda pace: pace.seconds(1))
 
     @property
     def requests(self) -> set[Request]:
