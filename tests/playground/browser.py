@@ -45,7 +45,7 @@ def chromium():
 
 
 @contextlib.contextmanager
-def visiting(browser, url, **options):
+def visiting(browser, url, before=lambda page: None, **options):
     """A page that must throw nothing, break no policy, and load nothing from elsewhere."""
     with browser.new_context(**options) as context:
         context.set_default_timeout(PATIENCE_MS)
@@ -54,6 +54,7 @@ def visiting(browser, url, **options):
         page.on("pageerror", faults.append)
         page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
         page.on("request", lambda sent: sent.url.startswith((url, "blob:", "data:")) or faults.append(sent.url))
+        before(page)
         page.goto(url)
         yield page
         assert not faults

@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 
 from tests.fixtures.readback.reader import voice_sample
 from tests.playground.browser import audio_clock_held, overflows, played, visiting
+from tests.playground.steps import as_wav, choose_take, download, offer_sample, speak, voice_of
 from tests.support import TONES, heard, until
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -29,25 +30,8 @@ _COUNT_RECORDED = """() => {
 @pytest.fixture
 def page(browser, daemon):
     with visiting(browser, daemon.url, permissions=["clipboard-read", "clipboard-write", "microphone"]) as opened:
-        expect(opened.locator("#voice-0")).to_have_value("a")
+        expect(voice_of(opened, "Speaker 1")).to_have_value("a")
         yield opened
-
-
-def speak(page, text=None, button="#speak") -> bytes:
-    """The file that the page offers once the take is made."""
-    if text:
-        page.fill("#text", text)
-    page.click(button)
-    with page.expect_download() as download:
-        page.click("#download")
-    expect(page.locator("#error")).to_be_empty()
-    return download.value.path().read_bytes()
-
-
-def as_wav(samples) -> bytes:
-    file = io.BytesIO()
-    soundfile.write(file, samples, 24000, format="WAV")
-    return file.getvalue()
 
 
 def test_a_dialogue_is_played_and_saved_sample_for_sample(page, daemon):
@@ -60,12 +44,6 @@ def test_a_dialogue_is_played_and_saved_sample_for_sample(page, daemon):
     assert heard(saved) == [("d", "Hi."), ("c", "Yo.")]
     assert played(page)[0] == saved[44:] == daemon.tts(script, voice=["d", "c"], format="pcm").body
     assert page.inner_text("#first-audio").endswith("s")
-
-
-def test_names_are_speakers_unless_the_user_says_not(page):
-    assert heard(speak(page, "Ann: Hi.\nBo: Yo.")) == [("a", "Hi."), ("b", "Yo.")]
-    page.uncheck("#use-names")
-    assert heard(speak(page)) == [("a", "Ann: Hi. Bo: Yo.")]
 
 
 def test_stop_frees_the_slot(page, daemon):
@@ -93,7 +71,8 @@ def test_another_take_differs_and_the_first_can_be_had_again(page):
     assert page.input_value("#seed") != "42"
     assert second != first
     assert heard(second) == heard(first)
-    assert speak(page, button="text=Take 1") == first
+    choose_take(page, 1)
+    assert download(page).path().read_bytes() == first
 
 
 def test_copied_code_makes_the_same_audio_whatever_the_text_holds(page, tmp_path):
@@ -142,7 +121,7 @@ def test_an_uploaded_voice_needs_consent_and_then_speaks(page, daemon):
     page.set_input_files("#sample-file", {"name": "other.wav", "mimeType": "audio/wav", "buffer": sample})
     page.click("#add-voice")
     try:
-        expect(page.locator("#voice-0")).to_have_value("mine")
+        voice_of(page, "Narrator").select_option("mine")
         assert heard(speak(page)) == [("d", "Me.")]
     finally:
         daemon.call("/v1/audio/voices/mine", method="DELETE")
@@ -152,11 +131,7 @@ def test_a_voice_is_replaced_only_on_request(page, daemon, tones):
     theirs = tones / "taken.wav"
     theirs.write_bytes(before := (tones / "b.wav").read_bytes())  # After the page has read the list.
     try:
-        page.click("#open-add-voice")
-        sample = as_wav(voice_sample(TONES["d"], seconds=1.5))
-        page.set_input_files("#sample-file", {"name": "taken.wav", "mimeType": "audio/wav", "buffer": sample})
-        page.check("#consent")
-        page.click("#add-voice")
+        offer_sample(page, "taken")
         expect(page.locator("#voice-error")).to_contain_text("There is a voice called taken")
         assert theirs.read_bytes() == before
         page.check("#replace")
@@ -188,10 +163,12 @@ def test_markup_stays_text(browser, daemon, tones):
     try:
         with visiting(browser, daemon.url, viewport={"width": 320, "height": 640}) as page:
             page.fill("#text", f"Look. {MARKUP}")
-            page.select_option("#voice-0", label=MARKUP)
+            voice_of(page, "Narrator").select_option(label=MARKUP)
             assert page.inner_text("#snippet").count(MARKUP) == 2
             [(voice, said)] = heard(speak(page))
             assert (voice, said) == ("b", "Look.")  # An HTML tag is not spoken.
+            expect(page.locator("#turns")).to_contain_text(MARKUP)
+            expect(page.locator("#take-facts")).to_contain_text(MARKUP)
             file.unlink()
             page.click("#speak")
             expect(page.locator("#error")).to_contain_text(f"Unknown voice '{MARKUP}'")
@@ -212,6 +189,7 @@ def test_the_keyboard_is_enough(page):
     tab_to("text")
     page.keyboard.press("Control+A")
     page.keyboard.type("Keys.")
+    expect(voice_of(page, "Narrator")).to_be_visible()
     tab_to("voice-0")
     page.keyboard.type("c")
     expect(page.locator("#speak")).to_be_enabled()
@@ -221,6 +199,6 @@ def test_the_keyboard_is_enough(page):
     page.keyboard.press("Home")
     assert page.evaluate("new Promise(requestAnimationFrame).then(() => seek.value)") == "0"
     tab_to("download")
-    with page.expect_download() as download:
+    with page.expect_download() as saved:
         page.keyboard.press("Enter")
-    assert heard(download.value.path().read_bytes()) == [("c", "Keys.")]
+    assert heard(saved.value.path().read_bytes()) == [("c", "Keys.")]

@@ -8,8 +8,9 @@ from playwright.sync_api import expect
 from tests.audio.models import REALTIME
 from tests.http.stage import FRAME, Stage
 from tests.playground.browser import audio_clock_held, played, visiting
-from tests.support import REALTIME_VOICES, until
-from workerpool.messages import Audio, Job, Loading
+from tests.playground.steps import choose_take, download, speak
+from tests.support import REALTIME_VOICES
+from workerpool.messages import Audio, Loading
 
 
 @pytest.fixture
@@ -88,21 +89,45 @@ def test_the_buffer_is_enough_at_any_steady_pace_and_small_at_a_fast_one(page):
 def test_a_cut_stream_is_an_error_and_its_audio_is_kept(page, stage):
     stage.end(begin(page, stage, "Hello."), "length")
     expect(page.locator("#error")).to_contain_text("cut short")
-    with page.expect_download() as download:
-        page.click("#download")
-    assert download.value.suggested_filename == "speech-42-partial.wav"
-    assert download.value.path().read_bytes()[44:] == FRAME
+    saved = download(page)
+    assert saved.suggested_filename == "hello-take-1-partial.wav"
+    assert saved.path().read_bytes()[44:] == FRAME
+
+
+def test_an_earlier_take_plays_while_another_is_made(page, stage):
+    stage.end(begin(page, stage, "First."))
+    expect(page.locator("#deck-status")).to_have_text("Done")
+    job = begin(page, stage, "Second.")
+    choose_take(page, 1)
+    expect(page.locator("#deck-status")).to_have_text("Done")
+    stage.say(Audio(job.id, FRAME))
+    stage.end(job)
+    choose_take(page, 2)
+    assert download(page).path().read_bytes()[44:] == FRAME * 2
+    job = begin(page, stage, "Third.")
+    choose_take(page, 1)
+    expect(page.locator("#deck-status")).to_have_text("Done")
+    page.click("#stop")
+    stage.await_cancel(job)
+
+
+def test_three_takes_are_made_at_once_and_leaving_them_needs_a_yes(page):
+    for number in 1, 2, 3:
+        page.click("#speak")
+        expect(page.locator("#takes [data-state=streaming]")).to_have_count(number)
+    page.click("#speak")
+    expect(page.locator("#error")).to_contain_text("3 takes are being made")
+    with page.expect_event("dialog") as asked:
+        page.close(run_before_unload=True)
+    assert asked.value.type == "beforeunload"
+    asked.value.dismiss()
 
 
 def test_meeting_the_server_leaves_a_requests_error(page, stage):
-    expect(page.locator("#model")).not_to_have_text("Text to speech")  # The first visit has no request left.
-    held = []
-    page.route("**/v1/models", lambda route: held.append(route))
-    page.reload()
     stage.end(begin(page, stage, "Hello."), "length")
     expect(page.locator("#error")).to_contain_text("cut short")
-    until(lambda: page.title() and held)  # Playwright runs handlers only during a call.
-    held[-1].fulfill(json={"data": [{"id": "late"}]})
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "late"}]}))
+    page.route("**/health", lambda route: route.abort(), times=1)
     expect(page.locator("#model")).to_have_text("late")
     expect(page.locator("#error")).to_contain_text("cut short")
 
@@ -140,30 +165,20 @@ def test_a_dialogue_is_cast_as_the_server_would_cast_it(browser):
             expect(page.locator(f"#voice-{row}")).to_have_value(voice.name)
 
 
-def test_the_voices_follow_the_model_and_a_prompt_can_be_added(browser, tmp_path):
+def test_the_voices_follow_the_model(browser, tmp_path):
     (tmp_path / "heard.wav").touch()
     (tmp_path / "made.pt").symlink_to(REALTIME_VOICES / "hz200.pt")
     with (
         Stage(prompted=False, warm=False, capabilities=REALTIME, voices=tmp_path) as stage,
         visiting(browser, stage.url) as page,
     ):
-        page.fill("#text", "Speaker 1: A.\nSpeaker 2: B.")
         expect(page.locator("#voice-0")).to_contain_text("heard")
         stage.get_ready()
         expect(page.locator("#voice-0 option")).to_have_text(["made"])
         expect(page.locator("#voice-1")).to_have_value("made")
-        page.click("#open-add-voice")
-        page.set_input_files("#sample-file", REALTIME_VOICES / "hz400.pt")
-        expect(page.locator("#sample-player")).to_be_hidden()
-        page.check("#consent")
-        page.click("#add-voice")
-        expect(page.locator("#voice-0")).to_have_value("hz400")
-        page.click("#speak")
-        expect(page.locator("#deck-status")).to_have_text("Done")
-        assert [job.voices[0].name for job in stage.commands if isinstance(job, Job)] == ["hz400", "made"]
 
 
-def test_it_asks_for_the_key_and_keeps_it_out_of_the_code(browser):
+def test_it_asks_for_the_key_keeps_the_one_that_works_and_leaves_it_out_of_the_code(browser):
     with Stage(prompted=False, api_key="open-sesame") as stage, visiting(browser, stage.url) as page:
         page.fill("#key", "wrong")
         page.keyboard.press("Enter")
@@ -171,9 +186,15 @@ def test_it_asks_for_the_key_and_keeps_it_out_of_the_code(browser):
         page.fill("#key", "open-sesame")
         page.keyboard.press("Enter")
         expect(page.locator("#key-dialog")).to_be_hidden()
+        page.click("#ask-key")
+        page.fill("#key", "open-sesam")
+        page.keyboard.press("Enter")
+        expect(page.locator("#key-error")).to_contain_text("does not accept")
+        page.click("#cancel-key")
+        speak(page)
         page.reload()
-        page.click("#speak")
-        expect(page.locator("#deck-status")).to_have_text("Done")
+        expect(page.locator("#takes button")).to_have_count(1)
+        speak(page)
         expect(page.locator("#snippet")).to_contain_text("$WORKERPOOL_API_KEY")
         assert "sesame" not in page.content()
 

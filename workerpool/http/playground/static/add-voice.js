@@ -7,10 +7,11 @@ import { record } from "./recorder.js";
 export class AddVoice {
   #sample = null;
   #recording = null;
-  #onAdded;
+  #sending = null;
+  #onChange;
 
-  constructor({ onOpen, onAdded }) {
-    this.#onAdded = onAdded;
+  constructor({ onOpen, onChange }) {
+    this.#onChange = onChange;
     $("open-add-voice").addEventListener("click", () => {
       onOpen();
       $("voice-dialog").showModal();
@@ -40,6 +41,7 @@ export class AddVoice {
   #useFile(file) {
     if (!file) return;
     this.#use(file, file.name);
+    this.#offerToReplace(false);
     $("voice-name").value ||= file.name.replace(/\.[^.]*$/, "").slice(0, $("voice-name").maxLength);
   }
 
@@ -78,22 +80,33 @@ export class AddVoice {
 
   async #send() {
     const name = this.#name;
+    const voice = { name, sample: this.#sample, consent: $("consent-statement").textContent, replace: $("replace").checked };
+    const { signal } = (this.#sending = new AbortController());
     $("add-voice").disabled = true;
     try {
-      if (!this.#sample) throw new Error("Choose a file or record a sample first.");
-      const added = await api.addVoice(name, this.#sample, $("consent-statement").textContent, $("replace").checked);
-      await this.#onAdded(name);
+      if (!voice.sample) throw new Error("Choose a file or record a sample first.");
+      const { replaced } = await api.addVoice(voice, signal);
       $("voice-dialog").close();
-      setText($("voice-note"), added.replaced ? `The old ${name} is kept in the voice folder, under ${added.replaced}.` : "");
+      const old = replaced ? ` The old one is kept in the voice folder, under ${replaced}.` : "";
+      setText($("voice-note"), `Added ${name}. Choose it for a speaker.${old}`);
     } catch (error) {
-      const taken = error.cause === "name_taken";
-      if (taken) this.#offerToReplace(true);
-      setText($("voice-error"), taken ? `There is a voice called ${name}. Choose another name, or replace it.` : error.message);
+      if (signal.aborted) setText($("voice-note"), `Cancelled. If all of the sample had been sent, the server may have ${name}.`);
+      else this.#showRefusal(name, error);
     }
     $("add-voice").disabled = false;
+    this.#onChange();
   }
 
+  #showRefusal(name, error) {
+    const taken = error.cause === "name_taken";
+    // The offer is for the name that was refused, and the field may have changed since.
+    this.#offerToReplace(taken && name === this.#name);
+    setText($("voice-error"), taken ? `There is a voice called ${name}. Choose another name, or replace it.` : error.message);
+  }
+
+  /** However the dialog closes, an upload stops, and leave to replace a voice is forgotten. */
   #clear() {
+    this.#sending?.abort();
     this.#recording?.abort();
     $("voice-form").reset();
     this.#use(null, "No sample yet");

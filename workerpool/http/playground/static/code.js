@@ -7,21 +7,23 @@ import * as snippets from "./snippets.js";
 export class CodeCard {
   #language = "curl";
   #request;
+  #caption;
 
   constructor() {
     for (const button of $("languages").children) button.addEventListener("click", () => this.#choose(button));
     $("copy").addEventListener("click", () => this.#copy());
   }
 
-  show(request) {
-    this.#request = request;
+  show(request, caption) {
+    [this.#request, this.#caption] = [request, caption];
+    setText($("snippet-of"), caption);
     setText($("snippet"), snippets[this.#language](new URL("tts", location).href, request, api.hasKey()));
   }
 
   #choose(button) {
     for (const each of $("languages").children) each.ariaPressed = each === button;
     this.#language = button.value;
-    this.show(this.#request);
+    this.show(this.#request, this.#caption);
   }
 
   async #copy() {

@@ -1,27 +1,35 @@
-// The player's card: the recent takes, and the controls and figures of the chosen one.
+// The player's card: the controls, waveform and figures of the chosen take.
 
-import { $, element, setText } from "./dom.js";
+import { $, clock, setText } from "./dom.js";
 import { Player } from "./player.js";
-import { RATE, Take } from "./take.js";
-import { wavFile } from "./wav.js";
+import { RATE } from "./take.js";
 import { drawWaveform } from "./waveform.js";
 
-const MOST_TAKES = 5;
 const SEEK_SECONDS = { ArrowLeft: -2, ArrowRight: 2 };
-const ENDINGS = { streaming: "Paused while the rest is made", done: "Done", stopped: "Stopped", failed: "Failed" };
+const AT_REST = {
+  empty: "The audio plays here while it is being made.",
+  streaming: "Paused while the rest is made",
+  done: "Done",
+  stopped: "Stopped",
+  failed: "Failed",
+};
+const NOTHING = {
+  state: "paused",
+  position: 0,
+  take: { state: "empty", samples: new Int16Array(), length: 0, seconds: 0, firstAudioMs: null },
+};
 
 export class Deck {
   #player = null;
-  #count = 0;
+  #players = new WeakMap();
   #frame = 0;
-  #onError;
   #onPlay;
+  #isAnyBeingMade;
 
-  constructor({ onError, onPlay }) {
-    this.#onError = onError;
+  constructor({ onPlay, isAnyBeingMade }) {
     this.#onPlay = onPlay;
+    this.#isAnyBeingMade = isAnyBeingMade;
     $("play").addEventListener("click", () => this.#toggle());
-    $("download").addEventListener("click", () => this.#download());
     $("seek").addEventListener("input", () => this.#player.seek($("seek").value * this.#span));
     $("seek").addEventListener("keydown", (event) => {
       if (!SEEK_SECONDS[event.key]) return;
@@ -32,40 +40,37 @@ export class Deck {
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.#draw());
   }
 
-  speak(request) {
-    const take = new Take(request);
-    const player = new Player(take);
-    const chip = element("button", { type: "button", className: "chip", title: `Seed ${request.seed}` });
-    chip.append(`Take ${++this.#count}`);
-    chip.addEventListener("click", () => this.#choose(player, chip));
-    $("takes").append(chip);
-    if ($("takes").children.length > MOST_TAKES) $("takes").firstChild.remove();
+  /** Whether its take is playing or being made. */
+  get isBusy() {
+    return Boolean(this.#player) && (this.#player.state !== "paused" || this.#player.take.state === "streaming");
+  }
 
-    player.addEventListener("change", () => this.#show());
-    take.addEventListener("change", () => {
-      if (take.error) this.#onError(take.error);
-      if (take.state !== "streaming" && !take.length) chip.remove();
-      this.#show();
-    });
-    this.#choose(player, chip);
+  /** Holds this take, or none, at its start. */
+  show(take) {
+    this.pause();
+    if (take && !this.#players.has(take)) {
+      const player = new Player(take);
+      for (const source of [player, take]) source.addEventListener("change", () => this.#show());
+      this.#players.set(take, player);
+    }
+    this.#player = this.#players.get(take) ?? null;
+    this.#player?.seek(0);
+    this.#show();
+  }
+
+  play() {
+    this.#onPlay();
+    this.#player.play();
   }
 
   pause() {
     this.#player?.pause();
   }
 
-  stop() {
-    this.pause();
-    this.#player?.take.stop();
-  }
-
-  #choose(player, chip) {
-    if (player !== this.#player) this.stop();
-    this.#player = player;
-    for (const each of $("takes").children) each.ariaPressed = each === chip;
-    this.#onPlay();
-    player.seek(0);
-    player.play();
+  showStop() {
+    const stoppable = this.isBusy || this.#isAnyBeingMade();
+    if (!stoppable && document.activeElement === $("stop")) $("speak").focus({ preventScroll: true });
+    $("stop").disabled = !stoppable;
   }
 
   #toggle() {
@@ -75,44 +80,33 @@ export class Deck {
     else this.#player.play();
   }
 
-  #download() {
-    const { take } = this.#player;
-    const href = URL.createObjectURL(wavFile(take.samples, RATE));
-    element("a", { href, download: `speech-${take.request.seed}${take.state === "done" ? "" : "-partial"}.wav` }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60_000);
-  }
-
   /** The samples that the waveform's width stands for. While audio comes, it leaves room for a likely length. */
   get #span() {
-    const { take } = this.#player;
+    const { take } = this.#player ?? NOTHING;
     return Math.max(take.length, take.state === "streaming" ? (take.longest * RATE) / 2 : 1);
   }
 
   #show() {
-    const { take, state } = this.#player;
+    const { take, state } = this.#player ?? NOTHING;
     const streaming = take.state === "streaming";
     $("deck").dataset.state = state === "paused" && !streaming ? take.state : state;
-    setText($("deck-status"), status(this.#player));
+    setText($("deck-status"), status(this.#player ?? NOTHING));
     setText($("first-audio"), take.firstAudioMs === null ? "–" : duration(take.firstAudioMs));
     setText($("pace"), take.pace ? `${take.pace.toFixed(take.pace < 10 ? 2 : 0)}×` : "–");
     $("play").dataset.icon = state === "playing" ? "pause" : streaming && !take.length ? "wait" : "play";
     $("play").ariaLabel = { playing: "Pause", buffering: "Play now", paused: "Play" }[state];
     $("play").disabled = $("seek").disabled = !take.length;
-    $("download").disabled = streaming || !take.length;
-    const stoppable = streaming || state !== "paused";
-    if (!stoppable && document.activeElement === $("stop")) $("speak").focus({ preventScroll: true });
-    $("stop").disabled = !stoppable;
+    this.showStop();
     this.#frame ||= requestAnimationFrame(() => this.#animate());
   }
 
   #animate() {
     this.#draw();
-    this.#frame = this.#player.state === "playing" ? requestAnimationFrame(() => this.#animate()) : 0;
+    this.#frame = this.#player?.state === "playing" ? requestAnimationFrame(() => this.#animate()) : 0;
   }
 
   #draw() {
-    if (!this.#player) return drawWaveform($("waveform"), new Int16Array(), 0, 1);
-    const { take, position } = this.#player;
+    const { take, position } = this.#player ?? NOTHING;
     drawWaveform($("waveform"), take.samples, position, this.#span);
     $("seek").value = position / this.#span;
     $("seek").ariaValueText = `${clock(position / RATE)} of ${clock(take.seconds)}`;
@@ -120,12 +114,12 @@ export class Deck {
   }
 }
 
-function status({ take, state }) {
+function status({ take, state, position }) {
   if (state === "playing") return take.state === "streaming" ? "Playing while it is made" : "Playing";
-  if (state === "paused") return ENDINGS[take.state];
+  if (state === "paused" && take.state === "done" && position > 0 && position < take.length) return "Paused";
+  if (state === "paused") return AT_REST[take.state];
   if (!take.length) return "Waiting for the first audio";
   return take.pace && take.pace < 1 ? "Buffering, since the server is slower than real time" : "Buffering";
 }
 
 const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(2)} s`);
-const clock = (seconds) => `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;

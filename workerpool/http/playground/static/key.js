@@ -11,20 +11,22 @@ export function askForKeyWhenNeeded(onAccepted) {
   $("ask-key").hidden = !api.hasKey();
   $("ask-key").addEventListener("click", open);
   api.auth.addEventListener("unauthorized", open);
+  $("cancel-key").addEventListener("click", () => $("key-dialog").close());
+  $("key-dialog").addEventListener("close", () => {
+    $("key-error").textContent = "";
+    $("key-form").reset();
+  });
 
   $("key-form").addEventListener("submit", async (event) => {
     event.preventDefault();
     const key = $("key").value.trim();
     try {
       if (!/^[ -~]+$/.test(key)) throw new Error("A key has only ASCII characters. Check what you pasted.");
-      api.setKey(key);
-      await api.voices();
+      await api.useKey(key);
     } catch (error) {
       $("key-error").textContent = error.message;
       return;
     }
-    $("key-error").textContent = "";
-    $("key-form").reset();
     $("key-dialog").close();
     onAccepted();
   });

@@ -8,6 +8,12 @@ const AHEAD = 3 * RATE; // Samples to keep scheduled.
 
 let context; // At the take's own rate, so that the pieces join sample for sample.
 
+/** Call it in a click or a key press: a browser may not allow sound that is first asked for later. */
+export function wakeAudio() {
+  context ??= new AudioContext({ sampleRate: RATE });
+  context.resume();
+}
+
 /** Fires "change" when its state does. */
 export class Player extends EventTarget {
   state = "paused"; // Or "buffering" or "playing".
@@ -32,10 +38,9 @@ export class Player extends EventTarget {
     return Math.round(context.currentTime * RATE) - this.#origin;
   }
 
-  /** Plays as soon as it can go on to the end without a gap. Call it from a click or a key. */
+  /** Plays as soon as it can go on to the end without a gap. */
   play() {
-    context ??= new AudioContext({ sampleRate: RATE });
-    context.resume();
+    wakeAudio();
     if (this.take.state !== "streaming" && this.#resting >= this.take.length) this.#resting = 0;
     this.#rest("buffering", this.position);
     this.#advance();

@@ -15,13 +15,13 @@ export class Previews {
     this.#onError = onError;
   }
 
-  /** Starts the voice, or stops it if this button is playing. */
-  toggle(voice, button) {
+  /** Starts the line with these options, or stops it if this button is playing. */
+  toggle(options, button) {
     const wasPlaying = this.#current?.button === button && this.#current.player.state !== "paused";
     this.stop();
     if (wasPlaying) return;
-    const name = String(voice ?? "");
-    if (this.#players.get(name)?.take.state !== "done") this.#players.set(name, this.#make(voice));
+    const name = JSON.stringify(options);
+    if (this.#players.get(name)?.take.state !== "done") this.#players.set(name, this.#make(options));
     const player = this.#players.get(name);
     this.#current = { player, button };
     player.seek(0);
@@ -39,11 +39,12 @@ export class Previews {
     this.#players.clear();
   }
 
-  #make(voice) {
-    const take = new Take({ ...LINE, voice });
+  #make(options) {
+    const take = new Take({ ...LINE, ...options });
     const player = new Player(take);
     take.addEventListener("change", () => take.error && this.#onError(take.error));
     player.addEventListener("change", () => (this.#current.button.dataset.icon = ICONS[player.state]));
+    take.make();
     return player;
   }
 }

@@ -13,18 +13,41 @@ export class Take extends EventTarget {
   error = null;
   length = 0;
   firstAudioMs = null;
-  #bytes = new Uint8Array(20 * RATE);
+  pace = null; // Seconds of audio made in a second, lately. Null until two pieces have come.
+  #bytes = new Uint8Array();
+  #stored = null; // The audio of a take from the database, until it is loaded.
   #filled = 0;
   #spoken = 0;
   #zeros = 0;
   #arrivals = [];
   #abort = new AbortController();
 
-  constructor(request) {
+  constructor(request, number) {
     super();
+    this.id = `${Date.now()}-${Math.random()}`;
+    this.number = number;
     this.request = request;
     this.longest = longestSeconds(request);
-    this.#receive();
+  }
+
+  static from({ request, pcm, ...facts }) {
+    const take = Object.assign(new Take(request), facts);
+    take.#stored = pcm;
+    return take;
+  }
+
+  /** What `from` takes. */
+  get record() {
+    const { id, number, request, state, firstAudioMs, pace } = this;
+    return { id, number, request, state, firstAudioMs, pace, pcm: new Blob([this.samples]) };
+  }
+
+  /** Stored audio is read only when it is wanted, so that many takes cost no memory. */
+  async load() {
+    if (!this.#stored) return;
+    this.#bytes = new Uint8Array(await this.#stored.arrayBuffer());
+    this.length = this.#bytes.length / 2;
+    this.#stored = null;
   }
 
   get samples() {
@@ -35,20 +58,13 @@ export class Take extends EventTarget {
     return this.length / RATE;
   }
 
-  /** Seconds of audio made in a second, lately. Null until two pieces have come. */
-  get pace() {
-    const [first, last] = [this.#arrivals[0], this.#arrivals.at(-1)];
-    if (!first || last.ms === first.ms) return null;
-    return (last.spoken - first.spoken) / RATE / ((last.ms - first.ms) / 1000);
-  }
-
   /** Hangs up, which frees the server's slot. What has come is kept. */
   stop() {
     this.#abort.abort();
     this.#end("stopped");
   }
 
-  async #receive() {
+  async make() {
     const sent = performance.now();
     let reader;
     try {
@@ -86,6 +102,8 @@ export class Take extends EventTarget {
     const ms = performance.now();
     this.#arrivals.push({ ms, spoken: this.#spoken });
     while (ms - this.#arrivals[1]?.ms > PACE_WINDOW_MS) this.#arrivals.shift();
+    const [first] = this.#arrivals;
+    if (ms > first.ms) this.pace = (this.#spoken - first.spoken) / RATE / ((ms - first.ms) / 1000);
   }
 
   #end(state, error = null) {
