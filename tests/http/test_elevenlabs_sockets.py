@@ -108,6 +108,20 @@ def test_the_model_and_the_settings_reach_the_job(stage):
         assert last_job(stage).speed == 1
 
 
+@pytest.mark.parametrize("opening", [OPEN, {}], ids=["a space", "no text"])
+def test_a_context_keeps_the_settings_that_a_later_message_leaves_out(stage, opening):
+    with talking(stage) as talk:
+        talk.send(opening | {"model_id": "poet"}, {"text": "Hi.", "voice_settings": {"speed": 1.2}}, FLUSH, CLOSE)
+        talk.until("isFinal")
+    assert (last_job(stage).lora, last_job(stage).speed) == ("poet", 1.2)
+
+
+def test_another_voice_is_refused_in_a_message_with_no_text(stage):
+    with talking(stage) as talk:
+        talk.send({"voice_id": "oak"}, {"text": "Hi."}, FLUSH, CLOSE_SOCKET)
+        assert ["voice_id" in message.get("error", "") for message in talk] == [True]
+
+
 @pytest.mark.parametrize("route", ["stream-input", "multi-stream-input"])
 def test_mistakes_are_refused_before_any_speech(stage, route):
     for mistake in {"voice": "nobody"}, {"query": "output_format=ogg"}, {"query": "ref_audio=x"}:

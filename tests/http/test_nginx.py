@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 
 from tests.cluster.loopback import PATH, need
 from tests.http.stage import FRAME, Stage, ask, multipart, problem
-from tests.keys.protocols import OVER_HTTP, Outcome
+from tests.keys.protocols import OVER_HTTP, WEBSOCKETS, Outcome, filled
 from tests.playground import browser
 from tests.support import Daemon, free_port, until
 
@@ -28,13 +28,29 @@ server {
     location /elsewhere { default_type text/html; return 200 "Another site"; }
 }
 """
-ATTEMPTS = """async (url) => {
-  const body = "A stranger speaks.";
-  for (const init of [{}, { mode: "no-cors" }]) {
-    for (const headers of [{}, { "X-Workerpool-Page": "1" }]) {
-      await fetch(url, { method: "POST", body, headers, ...init }).catch(() => {});
+# A bare `proxy_pass` carries no WebSocket. This is the least that does, and it still hides the Host.
+UPGRADING = BARE.replace(
+    "8000/;",
+    "8000/; proxy_http_version 1.1; proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection upgrade;",
+)
+# It returns how many requests it made. A GET with no-cors has no Origin, but the page cannot read its reply.
+ATTEMPTS = """async ([routes, sockets]) => {
+  let made = 0;
+  for (const [method, url] of routes) {
+    for (const mode of method === "POST" ? ["cors", "no-cors"] : ["cors"]) {
+      for (const headers of [{}, { "X-Workerpool-Page": "1" }]) {
+        const body = method === "POST" ? "A stranger speaks." : undefined;
+        await fetch(url, { method, mode, body, headers }).catch(() => {});
+        made++;
+      }
     }
   }
+  for (const url of sockets) {
+    const socket = new WebSocket(url.replace("http", "ws"));
+    await new Promise((resolve) => (socket.onopen = socket.onclose = resolve));
+    made++;
+  }
+  return made;
 }"""
 
 
@@ -84,10 +100,11 @@ def test_audio_is_not_held_back_and_a_cut_stream_stays_cut(tmp_path, site):
             response.read()
 
 
-def test_behind_a_bare_proxy_pass_the_playground_speaks_and_no_other_page_does(tmp_path, monkeypatch):
+@pytest.mark.parametrize("site", [BARE, UPGRADING], ids=["bare", "upgrading"])
+def test_behind_a_bare_proxy_pass_the_playground_speaks_and_no_other_page_does(tmp_path, monkeypatch, site):
     rules = f"--host-resolver-rules=MAP {NAME} 127.0.0.1, MAP {STRANGER} 127.0.0.1"
     monkeypatch.setattr(browser, "FLAGS", (*browser.FLAGS, rules, "--no-proxy-server"))
-    with Stage(prompted=False) as stage, nginx(BARE, stage, tmp_path) as proxy, browser.chromium() as chromium:
+    with Stage(prompted=False) as stage, nginx(site, stage, tmp_path) as proxy, browser.chromium() as chromium:
         address = f"http://{NAME}:{proxy.port}/tts/"
         with browser.visiting(chromium, address) as page:
             expect(page.locator("#voice-0")).to_have_value("hazel")
@@ -98,6 +115,9 @@ def test_behind_a_bare_proxy_pass_the_playground_speaks_and_no_other_page_does(t
             assert download.value.path().read_bytes().endswith(FRAME)
         stranger = chromium.new_page()
         stranger.goto(f"http://{STRANGER}:{proxy.port}/elsewhere")
-        stranger.evaluate(ATTEMPTS, f"{address}tts")
+        paths = stage.call("/openapi.json").json["paths"]
+        routes = [(method.upper(), address + filled(path)[1:]) for path in paths for method in paths[path]]
+        sockets = [address + filled(row.path)[1:] for row in WEBSOCKETS.values()]
+        made = stranger.evaluate(ATTEMPTS, [routes, sockets])
         refused = stage.pool.metrics.registry.get_sample_value("workerpool_requests_total", {"outcome": "forbidden"})
-        assert (refused, stage.pool.health().total_processed) == (4, 1)
+        assert (refused, stage.pool.health().total_processed) == (made, 1)

@@ -79,6 +79,21 @@ def test_callers_without_a_key_are_shown_no_text():
         assert problem(reply_to(connection), 400)["code"] == "cancelled"
 
 
+@pytest.mark.parametrize(
+    "opened", [{"allow_anonymous": True}, {"allowed_host": ("tts.example",)}, {"cors_origin": ("*",)}], ids=str
+)
+def test_strangers_without_keys_can_cancel_only_a_request_whose_id_they_know(opened):
+    with Stage(**opened) as stage:
+        connection = ask(stage, text="Hi.", stream=True)
+        stage.begin(job := stage.job())
+        request_id = connection.getresponse().headers["X-Request-Id"]
+        assert "--api_key" in problem(stage.call("/v1/requests"), 403)["message"]
+        assert cancel(stage, request_id, {}).json["cancelled"]
+        stage.await_cancel(job)
+    with Stage(api_key="one", **opened) as stage:
+        assert listed(stage, {"xi-api-key": "one"}) == []
+
+
 @pytest.mark.parametrize("by", [ANN, ROOT])
 def test_cancelling_a_whole_reply_ends_every_take(stage, by):
     connection = ask(stage, headers=ANN, text="Hi.", n=3, response="json")

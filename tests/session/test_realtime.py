@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from tests.http.socket_client import events, kinds
 from tests.http.stage import FRAME, UPGRADE, Stage, problem
+from tests.http.test_compatible import TUNED, last_job
 from tests.pool.puppets import LONG_FORM
 from tests.session.clients import cancel, create, realtime, responses, update
 from tests.support import until
 from workerpool.http.realtime import RealtimeSocket
-from workerpool.messages import Failed, Job
+from workerpool.messages import Failed
 
 
 @pytest.fixture(scope="module")
@@ -21,10 +22,6 @@ def eager():
         prompted=False, capabilities=replace(LONG_FORM, adapters=("calm",), adapter_digests=("0" * 64,))
     ) as running:
         yield running
-
-
-def last_job(stage):
-    return [command for command in stage.commands if isinstance(command, Job)][-1]
 
 
 def test_the_events_of_one_response(eager):
@@ -182,3 +179,10 @@ def test_a_cancel_does_not_cut_the_ending_of_the_response_before_it(eager, monke
         assert responses(client, 1)[2]["status"] == "cancelled"
         caught_up.set()
         assert responses(client, 1)[1]["status"] == "completed"
+
+
+def test_a_session_update_can_name_an_adapter():
+    with Stage(prompted=False, capabilities=TUNED) as stage, realtime(stage) as client:
+        client.send({"type": "session.update", "session": {"model": "poet"}}, create("Hi."))
+        responses(client, 1)
+        assert last_job(stage).lora == "poet"

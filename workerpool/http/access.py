@@ -5,19 +5,14 @@ from collections.abc import Collection
 from aiohttp import WSCloseCode, hdrs, web
 from aiohttp.typedefs import Handler
 
-from workerpool.errors import InvalidRequest, SetupError, Unauthorized
+from workerpool.errors import SetupError, Unauthorized
+from workerpool.http.errors import Forbidden
 from workerpool.http.front import CALL
 from workerpool.http.settings import HttpSettings, host_name, is_loopback
 from workerpool.keys import Account, Keyring
 
 PAGE_HEADER = "X-Workerpool-Page"
 _SOCKET = web.RequestKey("socket", web.WebSocketResponse)
-
-
-class Forbidden(InvalidRequest):
-    status = 403
-    type = "permission_error"
-    code = "forbidden"
 
 
 class Access:
@@ -120,7 +115,7 @@ def _is_same_origin(request: web.Request) -> bool:
     # The browser's own word, which no page can forge, still holds behind a proxy that rewrites Host.
     if request.headers.get("Sec-Fetch-Site") == "same-origin":
         return True
-    # Over plain HTTP it is not sent. Another origin can add this header only after a preflight, which is refused.
+    # Plain HTTP has no Sec-Fetch-Site, so our page adds a header. Another origin's preflight for it is refused.
     if PAGE_HEADER in request.headers:
         return True
     host = request.headers.get(hdrs.HOST, "")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from aiohttp import hdrs, web
 
-from workerpool.errors import InvalidRequest, LimitReached, SetupError, Unavailable
+from workerpool.errors import InvalidRequest, SetupError, Unavailable
 from workerpool.http import (
     elevenlabs,
     models,
@@ -158,8 +158,6 @@ async def _answer(front: Front, route: Route, request: web.BaseRequest) -> web.S
             raise asyncio.CancelledError from None
         reply = error_reply(error)
         reply.headers.update(call.headers)  # `_label` sees only what has been through the router.
-        if isinstance(error, LimitReached):
-            reply.headers[hdrs.RETRY_AFTER] = str(error.retry_after)
         if isinstance(raised, web.HTTPMethodNotAllowed):
             reply.headers[hdrs.ALLOW] = raised.headers[hdrs.ALLOW]
     finally:

@@ -3,8 +3,14 @@
 import msgspec
 from aiohttp import hdrs, web
 
-from workerpool.errors import InvalidRequest, TTSError
+from workerpool.errors import InvalidRequest, LimitReached, TTSError
 from workerpool.session import service
+
+
+class Forbidden(InvalidRequest):
+    status = 403
+    type = "permission_error"
+    code = "forbidden"
 
 
 class NotFound(InvalidRequest):
@@ -58,7 +64,9 @@ def error_reply(error: TTSError) -> web.Response:
     reply = json_reply(Failure(problem_of(error)), error.status)
     if not error.retryable:
         reply.headers["x-should-retry"] = "false"  # OpenAI's SDKs would send a 409 or a 5xx twice more.
-    if error.status in (429, 503):
+    if isinstance(error, LimitReached):
+        reply.headers[hdrs.RETRY_AFTER] = str(error.retry_after)
+    elif error.status in (429, 503):
         reply.headers[hdrs.RETRY_AFTER] = "1" if error.status == 429 else "5"
     elif error.status == 401:
         reply.headers[hdrs.WWW_AUTHENTICATE] = "Bearer"

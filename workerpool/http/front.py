@@ -48,8 +48,7 @@ class Front(Service):
         """Queue the takes. However the block is left, a hang-up included, none of them runs on."""
         with self.working():
             prepared = await (prepare or self.prepare)(values)
-            takes = call.account.submit(prepared, call.id, call.arrived, call.traceparent)
-            call.accepted = True
+            takes = call.submit(prepared)
             self.bodies.release(call.id)  # From here --max_queue bounds the text.
             try:
                 yield takes

@@ -92,6 +92,7 @@ class RealtimeSocket(Socket, Listener):
             case "session.update":
                 # A refusal closes the socket, or later responses would be in the wrong voice or format.
                 options = self._options | _options_of(message.get("session"), "session")
+                options |= adapter_option(message["session"].get("model"), self.front.pool.model)
                 await read_config(self.front, options)
                 self._options = options
                 await self._session_event("session.updated")

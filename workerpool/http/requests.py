@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import msgspec
 from aiohttp import web
 
-from workerpool.http.errors import NotFound, json_reply
-from workerpool.http.front import CALL
+from workerpool.http.errors import Forbidden, NotFound, json_reply
+from workerpool.http.front import CALL, FRONT
 from workerpool.keys import Account
 from workerpool.pool import Request, State
 from workerpool.settings import doc
@@ -41,6 +41,8 @@ class CancelledRequest(msgspec.Struct):
 @routes.get("/v1/requests")
 async def list_requests(request: web.Request) -> web.Response:
     account = request[CALL].account
+    if not account.name and request.app[FRONT].http.admits_strangers:  # An id is all that it takes to cancel.
+        raise Forbidden("This server is shared and has no keys, so it cannot tell whose a request is. Set --api_keys.")
     reply = json_reply(LiveRequests([_describe(takes, account) for takes in _takes_by_id(account).values()]))
     reply.headers["Cache-Control"] = "no-store"
     return reply
@@ -50,7 +52,7 @@ async def list_requests(request: web.Request) -> web.Response:
 async def cancel_request(request: web.Request) -> web.Response:
     request_id = request.match_info["id"]
     if not (takes := _takes_by_id(request[CALL].account).get(request_id)):
-        raise NotFound("You have no request with this id, or it has ended. GET /v1/requests lists yours.")
+        raise NotFound("You have no request with this id, or it has ended. Use a reply's X-Request-Id.")
     for take in takes:
         take.cancel()
     return json_reply(CancelledRequest(request_id, any(take.state is State.CANCELLED for take in takes)))

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from workerpool.errors import SetupError
+from workerpool.keys.file import KEY_PATTERN
 from workerpool.settings import Count, Seconds, doc
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+/?", re.IGNORECASE)
@@ -53,7 +54,7 @@ class HttpSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     def __post_init__(self) -> None:
         if isinstance(self.api_key, str):  # Each of its letters would be a key.
             raise TypeError("api_key is a tuple of keys")
-        if not all(re.fullmatch(r"[!-~]+", key) for key in self.api_key):
+        if not all(re.fullmatch(KEY_PATTERN, key) for key in self.api_key):
             raise SetupError("--api_key: use one or more printable ASCII characters, without spaces", param="api_key")
         for origin in self.cors_origin:
             if not _ORIGIN.fullmatch(origin):
@@ -63,6 +64,11 @@ class HttpSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
             if not _HOST.fullmatch(host):
                 problem = f"{host!r} is not a name such as tts.example.com"
                 raise SetupError(f"--allowed_host: {problem}", param="allowed_host")
+
+    @property
+    def admits_strangers(self) -> bool:
+        """Whether a caller with no key may be on another machine, or a page of another site."""
+        return bool(self.allow_anonymous or self.allowed_host or self.cors_origin)
 
     def check_wyoming(self) -> None:
         """Not part of `__post_init__`, since `plan` and `--test` choose the host and port later."""

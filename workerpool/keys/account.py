@@ -22,7 +22,8 @@ class Account:
         self.name, self.terms = name, terms
         self._pool = pool
         self._allowance = Allowance(terms.characters_per_minute)
-        # Those who wait go in order. One lock for both would keep text from the request whose end is awaited.
+        # The locks serve waiters in order. With only one, a request that waits for a slot would hold up the text
+        # of the incremental reply that has that slot.
         self._next_for_characters, self._next_for_request = asyncio.Lock(), asyncio.Lock()
         self._revoked = False
         self._visits = set[asyncio.Timeout]()

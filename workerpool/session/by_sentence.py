@@ -30,7 +30,7 @@ class SentenceSpeaker:
         self._has_spoken = False
         self._dialogue = self._config.new_dialogue(service)
         self._texts = collections.deque[str]()
-        self._piece = ""  # How the current piece starts.
+        self._piece = ""  # The start of the text since the last `Reply.end_piece`.
         self._piece_has_audio = False
         self._unplayed = collections.deque[Sentence]()
         self._ahead: asyncio.Task[_Next | None] | None = None

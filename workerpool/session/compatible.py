@@ -38,7 +38,7 @@ def adapter_option(name: object, model: Capabilities | None) -> dict[str, Any]:
     """The option that a client's name for the model stands for. Any name but an adapter's means the base."""
     if not isinstance(name, str):
         return {}
-    if model is None:  # Were it to load before the request is prepared, the base would speak for an adapter.
+    if model is None:  # The adapters are not known yet, so the name of one would pass for the base.
         raise Unavailable(STILL_LOADING)
     return {"lora": name} if name in model.adapters else {}
 
@@ -50,7 +50,7 @@ async def prepare_piece(service: Service, values: Mapping[str, Any]) -> Prepared
     except NothingToSay:
         if not values["text"].strip():
             raise
-    template = await service.prepare({**values, "text": "Ready."})  # The other options are checked as usual.
+    template = await service.template(values)
     return await service.parse(len(values["text"]), silence, template, values["text"])
 
 

@@ -17,14 +17,14 @@ class Reply:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.playback: pool.Listener | None = None  # Set when its turn comes. The pool holds one place for it.
+        self.playback: pool.Listener | None = None  # Its listener in the pool, once its turn has come.
         self.complete = self.committed = False
         self.owes_audio = False  # The client is waiting for the server, though it may have more text to send.
         self.abandoned = False  # No more of its text will be spoken.
         self.waiting_bytes = 0  # An incremental reply is one request, so all its text counts until it ends.
         self._slices = collections.deque[str]()  # An empty one ends a piece.
         self._arrived = asyncio.Event()
-        self._tail = "\n"  # The end of its text, which starts a line.
+        self._tail = "\n"  # Its last characters. A reply begins at the start of a line.
 
     @property
     def between_sentences(self) -> bool:
@@ -32,6 +32,10 @@ class Reply:
         if self._tail[-1] == "." and self._tail[-2].isdigit():
             return False
         return any(end >= len(self._tail.rstrip()) for end in sentence_ends(self._tail + " A"))
+
+    @property
+    def at_line_start(self) -> bool:
+        return self._tail[-1] == "\n"
 
     @property
     def all_taken(self) -> bool:

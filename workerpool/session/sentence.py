@@ -30,14 +30,9 @@ class Sentence:
     def finish_reason(self) -> Literal["stop", "length", "error"]:
         return self.request.finish_reason if self.request and not self.error else "error"
 
-    def submit(self, prepared: Prepared) -> Request:
+    def submit(self, prepared: Prepared) -> None:
         """Queue it now, or raise."""
-        call = self.call
-        [request] = call.account.submit(
-            prepared, call.id, call.arrived, call.traceparent, in_session=True, listener=self.reply.playback
-        )
-        self.request, call.accepted = request, True
-        return request
+        [self.request] = self.call.submit(prepared, in_session=True, listener=self.reply.playback)
 
     async def submit_when_room(self, prepared: Prepared, *, final: bool = True) -> Request:
         call = self.call

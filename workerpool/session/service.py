@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from workerpool.errors import TTSError, Unavailable
 from workerpool.keys import Account
 from workerpool.options import Options
-from workerpool.pool import Pool, Prepared, Request
+from workerpool.pool import Listener, Pool, Prepared, Request
 from workerpool.pool.pool import new_request_id
 from workerpool.pool.streams import encoded_async
 from workerpool.session.downloads import run_with_voices
@@ -41,6 +41,16 @@ class Call:
     def headers(self) -> dict[str, str]:
         """Those of every reply."""
         return {"X-Request-Id": self.id, "X-Content-Type-Options": "nosniff"}
+
+    def submit(
+        self, prepared: Prepared, *, in_session: bool = False, listener: Listener | None = None
+    ) -> list[Request]:
+        """Queue its takes now, or raise."""
+        takes = self.account.submit(
+            prepared, self.id, self.arrived, self.traceparent, in_session=in_session, listener=listener
+        )
+        self.accepted = True
+        return takes
 
     def refuse(self, error: TTSError) -> None:
         """Log and count it, unless it has reached the queue."""
@@ -79,8 +89,12 @@ class Service:
     async def prepare(self, values: Mapping[str, Any], lexicon: Lexicon | None = None) -> Prepared:
         return await self._with_options(values, lambda options: self.pool.prepare(options, lexicon))
 
+    async def template(self, values: Mapping[str, Any]) -> Prepared:
+        """The options, tried on one word. That finds a mistake in them, and loads their voices."""
+        return await self.prepare({**values, "text": "Ready."})
+
     async def _with_options(self, values: Mapping[str, Any], function: Callable[[Options], T]) -> T:
-        lane = self._scripts if sum(map(_size, values.values())) > LONG_TEXT else self.quick
+        lane = self._scripts if size_of(values) > LONG_TEXT else self.quick
         return await run_with_voices(lane, lambda: function(Options.checked(values, self.pool.library.names)))
 
     @contextlib.contextmanager
@@ -105,8 +119,12 @@ def explain(error: Exception, request_id: str) -> TTSError:
     return TTSError(f"The server met a fault of its own. Its log has the details under request {request_id}.")
 
 
+def size_of(values: Mapping[str, Any]) -> int:
+    """Roughly the options' characters."""
+    return sum(map(_size, values.values()))
+
+
 def _size(value: object) -> int:
-    """Roughly an option's characters."""
     if isinstance(value, dict) and len(value) <= LONG_TEXT:
         return sum(len(key) + (len(item) if isinstance(item, str) else 1) for key, item in value.items())
     return len(value) if isinstance(value, str | list | dict) else 0

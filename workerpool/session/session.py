@@ -82,7 +82,7 @@ class Session:
         """Whether it waits or is being spoken."""
         if reply not in self.replies:
             return
-        if reply.playback and self.speaking:  # Before its turn, the task may still be ending the reply before it.
+        if reply.playback and self.speaking:  # Without playback, the task is still at an earlier reply.
             self.speaking.cancel()
             self.speaking = None
         self.replies.remove(reply)
@@ -104,8 +104,11 @@ class Session:
         return self._service.draining.done() and not self.open_reply
 
     def _new_reply(self, config: Config) -> Reply:
-        if sum(len(session.replies) for session in self._peers) >= MAX_REPLIES:
+        waiting = [reply.config for session in self._peers for reply in session.replies]
+        if len(waiting) >= MAX_REPLIES:
             raise TooLarge(f"Over {MAX_REPLIES:,} replies are waiting; send more as the audio arrives.", param="text")
+        if waiting and sum({id(each): each.size for each in (*waiting, config)}.values()) > MAX_TEXT_BYTES:
+            raise TooLarge("Over 1 MiB of options is waiting; send a lexicon once, and not for each reply.")
         self.replies.append(reply := Reply(config))
         self._start()
         return reply
@@ -119,7 +122,7 @@ class Session:
 
     async def _speak_all(self) -> None:
         while self.replies:
-            # Some clients commit each sentence. To the pool, replies that follow on with the same options are one.
+            # Some clients commit each sentence, so consecutive replies with the same options are one listener.
             options = self.replies[0].config.values
             with contextlib.closing(pool.Listener()) as playback:
                 while self.replies and self.replies[0].config.values == options:

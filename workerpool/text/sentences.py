@@ -5,6 +5,7 @@ import regex
 from workerpool.text.breaks import MAX_TURN_CHARS, last_lesser_break, sentence_ends
 from workerpool.text.labels import disarm_start
 from workerpool.text.markup import MarkupStream
+from workerpool.text.pauses import PAUSE_TAG
 from workerpool.text.script import VoiceOption, is_speakable, voices_of
 
 # Only a link, or text with no spaces, gets this far without a cut.
@@ -99,7 +100,10 @@ class SentenceStream:
     def _release(self, end: int) -> list[str]:
         text, self._buffer = self._buffer[:end], self._buffer[end:]
         if text[:1] != "\n":
-            text = disarm_start(text, self.voices)
+            start = 0  # After any pause tags, which would be spoken if their brackets were disarmed too.
+            while pause := PAUSE_TAG.match(text, len(text) - len(text[start:].lstrip())):
+                start = pause.end()
+            text = text[:start] + disarm_start(text[start:], self.voices)
         self._wordless += text
         if len(self._wordless) < MAX_BUFFER_CHARS and not is_speakable(text.lstrip(), self.voices):
             return []

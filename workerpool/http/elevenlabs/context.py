@@ -26,6 +26,7 @@ class Context(Listener):
 
     def __init__(self, socket: Socket, config: Config, encoding: Encoding, *, timed_from_start: bool) -> None:
         self.config, self.session = config, socket.open(self)
+        self.options: dict[str, object] = {}  # Those that its messages have set.
         self._socket, self._encoding, self._timed_from_start = socket, encoding, timed_from_start
         self._encoder: StreamEncoder | None = None
         self._encoding_step: asyncio.Future[bytes] | None = None

@@ -62,7 +62,8 @@ class _ElevenLabsSocket(Socket):
     async def write(self, context: Context, message: Mapping[str, Any]) -> None:
         """Take a message's settings, its text and its flush."""
         if options := options_of(self._request, message):
-            context.config = await read_config(self.front, self.handshake.options | options, fills_silence=True)
+            context.options |= options
+            context.config = await read_config(self.front, self.handshake.options | context.options, fills_silence=True)
         session, text = context.session, _text_of(message)
         if text.strip() or session.open_reply:  # Otherwise it only opens the context, or keeps it alive.
             session.add(text, context.config)
@@ -134,7 +135,8 @@ class _ContextsSocket(_ElevenLabsSocket):
 
     async def obey(self, message: dict[str, Any]) -> None:
         context = self.contexts.get(name := _context_id(message))
-        if _text_of(message) and (not context or context.session.closing):
+        opens = _text_of(message) or (not context and options_of(self._request, message))
+        if opens and (not context or context.session.closing):
             if self.finishing:
                 await self.warn(InvalidRequest("Text came after close_socket. Connect again.", param="text"))
                 return

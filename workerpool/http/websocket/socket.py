@@ -29,11 +29,10 @@ _CLOSE_CODES = {
 
 
 class Socket(Conversation[str | bytes]):
-    def __init__(self, request: web.Request, patience: float | None = None) -> None:
-        """`patience` takes the place of --client_timeout."""
+    def __init__(self, request: web.Request) -> None:
         self.front = request.app[FRONT]
         super().__init__(self.front, request[CALL])
-        self._request, self._patience = request, patience
+        self._request = request
         self._socket = web.WebSocketResponse(
             timeout=self.front.pool.settings.reader_timeout,  # The client's close comes after it has read the audio.
             autoping=False,  # The inbox answers them, so that it can take them out of its count.
@@ -85,7 +84,7 @@ class Socket(Conversation[str | bytes]):
 
     @property
     def patience(self) -> float:
-        return self._patience or self.front.http.client_timeout
+        return self.front.http.client_timeout
 
     async def receive(self) -> str | bytes | None:
         return await self._inbox.receive(self.patience)

@@ -28,6 +28,7 @@ class SpeechSocket(Socket, Listener):
         self._config: Config | None = None
         self._sentences = self._commits = 0  # These go on after a cancel.
         self._sentences_before_reply = 0
+        self._uses_commits = False
         self._finish_reasons = set[str]()
 
     async def obey(self, message: dict[str, Any]) -> None:
@@ -45,8 +46,9 @@ class SpeechSocket(Socket, Listener):
         elif not self._config:
             raise InvalidRequest("Send session.config first.", param="type")
         elif kind == "input.text":
-            self._session.add(message["text"], self._config)
+            self._add(message["text"], self._config)
         elif kind == "input.commit":
+            self._uses_commits = True
             self._session.commit(self._config)
         elif kind == "input.done":
             self.finish()
@@ -55,6 +57,17 @@ class SpeechSocket(Socket, Listener):
             self.finishing, self._sentences_before_reply = False, self._sentences
             self._finish_reasons.clear()
             await self._event("audio.cancelled")
+
+    def _add(self, text: str, config: Config) -> None:
+        """A client that never commits would stay silent after a failure, so a line end ends its failed reply."""
+        reply = self._session.open_reply
+        if reply and reply.abandoned and not (self._uses_commits or config.incremental):
+            if not reply.at_line_start:
+                lost, line_end, text = text.partition("\n")
+                self._session.add(lost + line_end, config)
+            if reply.at_line_start:
+                self._session.end_open_reply()
+        self._session.add(text, config)
 
     def _check(self, message: dict[str, Any]) -> str:
         if (kind := message.get("type")) not in _TYPES:
