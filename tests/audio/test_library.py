@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from tests.audio.models import PIPER
 from tests.audio.sounds import RATE, pitch_of, sound_file, tone
 from workerpool.audio import BUNDLED_FOLDER, VoiceLibrary, cache, load_sample
 from workerpool.errors import InvalidRequest, SetupError
@@ -254,3 +255,9 @@ def test_a_decoder_that_cannot_start_is_not_a_missing_voice(library, tmp_path, m
     monkeypatch.setattr("sys.executable", str(tmp_path / "gone"))
     with pytest.raises(SetupError, match="Python cannot be started"):
         library.get("ada")
+
+
+def test_piper_does_not_list_a_bundled_name_that_it_would_refuse(library):
+    library.add("rowan", sample(300), CONSENT)
+    library.use(PIPER)
+    assert [library.get(name).name for name in library.names_by_preference()] == ["hazel", "ivy", "oak"]

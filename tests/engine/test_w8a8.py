@@ -40,7 +40,7 @@ def say(rig, case=parity.CASES[1], **options):
 @pytest.mark.parametrize(
     ("model", "voices", "cases", "parts"),
     [
-        (parity.CHECKPOINT, parity.VOICES, parity.CASES, {"language", "head", "decoder", "semantic"}),
+        (parity.CHECKPOINT, parity.VOICES, parity.CASES, {"language", "heads", "decoder", "semantic"}),
         (
             parity.REALTIME_CHECKPOINT,
             parity.REALTIME_VOICES,

@@ -56,7 +56,10 @@ def two_adapters(folder):
     """For `lora=`. One changes two projections, and the other all that it can."""
     connectors = {name: trained(name, 2) for name in ("acoustic_connector", "semantic_connector")}
     write(folder / "heavy" / "lora", factors(7, seed=1), trained("prediction_head", 1), connectors, r=7)
-    return {"light": write(folder / "light", factors(4, ("q_proj", "v_proj"))), "heavy": folder / "heavy"}
+    return {
+        "light": write(folder / "light", factors(4, ("q_proj", "v_proj")), lora_alpha=32),
+        "heavy": folder / "heavy",
+    }
 
 
 def decibels(wanted, got):

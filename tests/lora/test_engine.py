@@ -71,7 +71,7 @@ def test_parts_that_were_saved_untrained_are_not_copied(lora):
 @pytest.mark.compiler
 @pytest.mark.parametrize(
     ("settings", "least"),
-    [({"dtype": "bfloat16"}, 30), ({"quantize": "int8"}, 22), ({"quantize": "w8a8"}, 14), ({"sharers": 2}, 60)],
+    [({"dtype": "bfloat16"}, 30), ({"quantize": "int8"}, 28), ({"quantize": "w8a8"}, 20), ({"sharers": 2}, 60)],
 )
 def test_every_format_is_compiled_and_near_even_with_converted_weights_in_the_cache(lora, wanted, settings, least):
     if settings.get("quantize") == "w8a8" and kernels.best().target == "portable":
@@ -83,7 +83,7 @@ def test_every_format_is_compiled_and_near_even_with_converted_weights_in_the_ca
 
 def test_the_arithmetic_of_a_gpu_stays_near(lora, wanted):
     with torch_products(torch.bfloat16):
-        assert first_frames(load(lora, no_compile=True), wanted) > 20
+        assert first_frames(load(lora, no_compile=True), wanted) > 22
 
 
 def test_swapping_out_at_every_step_changes_nothing(lora, wanted):
@@ -121,7 +121,7 @@ def test_graphs_of_frames_and_prompts_replay_any_mix(lora, wanted, monkeypatch):
 
 @pytest.mark.compiler
 @pytest.mark.usefixtures("few_graphs")
-def test_what_the_warm_up_compiled_takes_any_mix(lora, wanted, caplog):
+def test_what_the_warm_up_compiled_takes_any_mix(lora, wanted, caplog, monkeypatch):
     rig = as_on_a_gpu(lora)
     model = rig.family.model
     regions = [region for region in rig.family.regions if region not in model.decoder.blocks + model.semantic.blocks]
@@ -130,6 +130,7 @@ def test_what_the_warm_up_compiled_takes_any_mix(lora, wanted, caplog):
         assert worst(wanted, in_one_batch(rig, MIXED)) >= 60
         assert capture(rig, how=lambda call: call, steps=4) and "left out" not in caplog.text
         assert worst(wanted, in_one_batch(rig, MIXED)) >= 60
+        assert wrong_parts(rig, monkeypatch) == set()
     finally:
         torch.compiler.set_stance("default")
         torch.compiler.reset()
@@ -181,17 +182,17 @@ class TestOnCuda:
         return rig
 
     def test_compiled_graphs_serve_any_mix_as_the_cpu_does(self, lora, wanted, caplog, monkeypatch):
-        rig = self.on_cuda(lora, caplog)
+        longer = [each | {"ddpm_steps": 12} for each in MIXED]  # No graph holds so many steps.
+        longer_on_cpu, rig = in_one_batch(load(lora, no_compile=True), longer), self.on_cuda(lora, caplog)
         with monkeypatch.context() as patch:
             patch.setattr(rig.family.frame_program, "run_directly", None)
             print(db := worst(wanted, in_one_batch(rig, MIXED)))
         assert db >= 60
-        longer = [each | {"ddpm_steps": 12} for each in MIXED]  # No graph holds so many steps.
-        assert worst(in_one_batch(load(lora), longer), in_one_batch(rig, longer)) >= 60
+        assert worst(longer_on_cpu, in_one_batch(rig, longer)) >= 60
         assert wrong_parts(rig, monkeypatch) == set()
 
     @pytest.mark.parametrize("quantize", ["none", "int8"])
     def test_bfloat16_stays_near(self, lora, wanted, caplog, quantize):
         rig = self.on_cuda(lora, caplog, dtype="bfloat16", quantize=quantize, no_compile=True)
         print(db := first_frames(rig, wanted))
-        assert db > 18
+        assert db > 22

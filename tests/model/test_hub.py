@@ -163,6 +163,7 @@ def offline(monkeypatch):
         raise FileNotFoundError if local_files_only else ConnectionError("no route")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", snapshot_download)
 
 
 @pytest.mark.parametrize("name", ["maker/two--dashes", "maker/voice.git", "~nobody-at-all/model", "x" * 300])
@@ -173,6 +174,7 @@ def test_a_name_that_cannot_be_one_gets_advice(offline, name):
 
 def test_a_changed_library_does_not_pass_for_a_failed_download(monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda _, allow_patterns, local_files_only: "/nowhere")
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda _: list(FILES))
     with pytest.raises(TypeError, match="dry_run"):
         open_model("maker/voice")
 

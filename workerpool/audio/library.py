@@ -101,7 +101,9 @@ class VoiceLibrary:
             first = [default if default in own or self._is_pinned(default) else self._stands_for(default)]
         else:
             first = [name for name in built_in[:1] if not self._official.has_failed(name)]
-        return list(dict.fromkeys([*first, *own, *built_in]))
+        # A model that cannot clone refuses a bundled name for which the user has a recording.
+        refused = self._folders["recording"].names() if self._model and self._model.voices == "bundled" else ()
+        return [name for name in dict.fromkeys([*first, *own, *built_in]) if name not in refused]
 
     def get(self, name: str) -> Voice:
         """It may wait for a download or a decoder: see `waiting.without_waiting`."""
