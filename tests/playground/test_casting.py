@@ -152,11 +152,13 @@ def test_the_realtime_model_takes_prompts_and_one_voice_is_enough_for_a_dialogue
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("piper"), reason="needs the piper extra")
-def test_piper_offers_no_upload_and_speaks_the_sample_dialogue_beside_uploaded_voices(browser, tones):
-    with Daemon("--voices", tones, model="piper") as daemon, visiting(browser, daemon.url) as page:
-        expect(page.locator("#abilities")).to_have_text("4 voices · Does not clone")
+def test_piper_offers_no_upload_and_speaks_the_sample_dialogue_beside_uploaded_voices(browser, tones, tmp_path):
+    for name in "aaron", "hazel":  # The second hides the default voice.
+        shutil.copy(tones / "a.wav", tmp_path / f"{name}.wav")
+    with Daemon("--voices", tmp_path, model="piper") as daemon, visiting(browser, daemon.url) as page:
+        expect(page.locator("#abilities")).to_have_text("3 voices · Does not clone")
         for control in "#open-add-voice", "#open-remove-voice", "#guidance", "#solver", "#seed":
             expect(page.locator(control)).to_be_hidden()
         seconds = len(speak(page)) / 48_000
         assert seconds > 5
-        expect(page.locator("#take-facts")).to_contain_text("hazel, rowan")
+        expect(page.locator("#take-facts")).to_contain_text("rowan, ivy")
