@@ -39,7 +39,12 @@ EXCUSED = {
     ("cluster.md", "--device cuda:0,cuda:1"): "needs two GPUs",
     ("cluster.md", "ray start"): "starts Ray on several machines",
     ("cluster.md", "sudo useradd"): "needs root",
-    ("deployment.md", "systemctl"): "needs root and systemd",
+    ("deployment.md", "[chatbot]"): "is a keys file",
+    ("deployment.md", "daemon-reload"): "needs root and systemd",
+    ("deployment.md", "groupadd"): "needs root and systemd",
+    ("deployment.md", "proxy_pass"): "is nginx's configuration; tests/http/test_nginx.py runs it",
+    ("deployment.md", "docker compose"): "needs a container engine",
+    ("deployment.md", "terminationGracePeriodSeconds"): "needs Kubernetes",
     ("gpu.md", "--model random"): "loads a model at full size; tests/cli/test_check.py runs the command",
     ("gpu.md", "tools.gpu_run"): "downloads packages, and needs a GPU",
     ("load-testing.md", "--listeners"): "is a benchmark at full size",
@@ -47,6 +52,7 @@ EXCUSED = {
     ("performance.md", "--peer_frames"): "is a benchmark",
     ("performance.md", "--model realtime"): "is a benchmark",
     ("sizing.md", "bench_front"): "is a benchmark",
+    ("wyoming.md", "--wyoming_port"): "serves until it is stopped",
 }
 
 HELLO = [("hazel", "Hello there.")]
@@ -61,6 +67,7 @@ SAYS = {
     },
     ("api.md", "/v1/audio/speech"): {"hello.mp3": HELLO},
     ("clients.md", "from openai"): {"hello.mp3": HELLO},
+    ("clients.md", "from elevenlabs"): {"hello.mp3": HELLO},
     ("python.md", "server.submit"): {"0.wav": HELLO, "1.wav": [("hazel", "Goodbye.")]},
     ("python.md", "server.stream"): {"hello.pcm": HELLO, "goodbye.opus": [("hazel", "Goodbye.")]},
     ("say.md", "aplay"): {
