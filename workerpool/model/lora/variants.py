@@ -1,7 +1,7 @@
 """The diffusion head's and the connectors' adapters. Trainers replace those parts whole, so each gets a copy."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -40,13 +40,11 @@ class Variants(nn.Module, Generic[Part]):
 
     def forward(self, adapters: RowAdapters | None, *arguments: Tensor) -> Tensor:
         """Each row by its own adapter's part. The tensors' first dimension is the rows, and so is the result's."""
-        y: Tensor
         if adapters is None or len(self.parts) == 1:
-            y = self.parts[0](*arguments)
-            return y
+            return cast(Tensor, self.parts[0](*arguments))
         indices = self._on_device[adapters.numbers]
         if adapters.in_graph:  # Sizes are fixed there, so every part takes every row.
-            y = self.parts[0](*arguments)
+            y: Tensor = self.parts[0](*arguments)
             for index, part in enumerate(self.parts[1:], 1):
                 y = torch.where(indices[:, None] == index, part(*arguments), y)
             return y
@@ -54,8 +52,7 @@ class Variants(nn.Module, Generic[Part]):
             self.parts[index](*(each[indices == index] for each in arguments))
             for index in sorted(set(indices.tolist()))
         ]
-        y = torch.cat(results)[indices.argsort(stable=True).argsort()]  # Back in the rows' order.
-        return y
+        return torch.cat(results)[indices.argsort(stable=True).argsort()]  # Back in the rows' order.
 
 
 def copies_bytes(checkpoint: Checkpoint, adapters: Sequence[Adapter], placement: Placement) -> int:
