@@ -48,6 +48,7 @@ EXCUSED = {
     ("gpu.md", "--model random"): "loads a model at full size; tests/cli/test_check.py runs the command",
     ("gpu.md", "tools.gpu_run"): "downloads packages, and needs a GPU",
     ("load-testing.md", "--listeners"): "is a benchmark at full size",
+    ("lora.md", "--lora hindi"): "needs adapters, and serves until it is stopped",
     ("monitoring.md", "OTEL_EXPORTER"): "installs packages, and serves until it is stopped",
     ("performance.md", "--peer_frames"): "is a benchmark",
     ("performance.md", "--model realtime"): "is a benchmark",
