@@ -18,7 +18,8 @@ ROUTE = "/v1/audio/script"
 def test_it_shows_what_tts_says(daemon):
     body = {"text": "**Ann:** I like *SQL*.\nBo: No.", "voice": "c,b", "lexicon": {"sql": "sequel"}}
     shown = daemon.call(ROUTE, body).json
-    assert shown.keys() == {"turns", "warnings", "estimated_seconds"}
+    assert shown.keys() == {"turns", "warnings", "estimated_seconds", "model"}
+    assert len({turn.pop("voice_digest") for turn in shown["turns"]}) == 2
     assert shown["turns"] == [
         {"speaker": "Ann", "voice": "c", "text": "I like sequel."},
         {"speaker": "Bo", "voice": "b", "text": "No."},
@@ -79,15 +80,33 @@ def test_it_is_described(daemon):
     tts, script = (document["paths"][route]["post"] for route in ("/tts", ROUTE))
     assert (script["requestBody"], script["parameters"]) == (tts["requestBody"], tts["parameters"])
     schemas = document["components"]["schemas"]
-    assert schemas["Preview"]["properties"].keys() == daemon.call(ROUTE, {"text": "Hi."}).json.keys()
+    assert (
+        schemas["Preview"]["properties"].keys() == daemon.call(ROUTE, {"text": "Speaker 1: Hi.\nBo: Yo."}).json.keys()
+    )
     assert "lexicon" in schemas["Speech"]["properties"]
+
+
+@pytest.mark.parametrize(
+    ("text", "labels", "names"),
+    [
+        ("Hi.", None, None),
+        ("**Ann (softly):** Hi.\nBo: Yo.\nNote: late.\n[Sighs] Well.\nann: No.", None, ["Ann", "Bo"]),
+        ("speaker 2: Hi.\nMara: Yo.\n<v Finn>No.", ["Speaker 2", "Finn"], ["Mara"]),
+        ("ANN\nHi.\n\nBO\nYo.\n\nANN\nSo.\n\nBO\nNo.", None, ["ANN", "BO"]),
+    ],
+)
+def test_with_no_voice_it_lists_who_could_be_given_one(daemon, text, labels, names):
+    reply = daemon.call(ROUTE, {"text": text}).json
+    assert (reply.get("labels"), reply.get("names")) == (labels, names)
 
 
 @pytest.mark.parametrize("voice", [None, "nova", "b,c,d"])
 def test_a_pool_with_no_workers_shows_the_same(daemon, tones, voice):
     body = {"text": "Speaker 1: Hi.\nSpeaker 2: " + "On and on. " * 60, "voice": voice, "lexicon": {"hi": "ho"}}
     preview = Pool(Settings.checked(voices=tones, voice="a")).preview(Options.checked(body))
-    assert msgspec.to_builtins(preview) == daemon.call(ROUTE, body).json
+    loaded = daemon.call(ROUTE, body).json
+    assert loaded.pop("model") and all(turn.pop("voice_digest") for turn in loaded["turns"])
+    assert msgspec.json.decode(msgspec.json.encode(preview)) == loaded
 
 
 def test_with_no_workers_it_does_not_guess_the_realtime_models_spare_voice():

@@ -11,7 +11,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 from filelock import FileLock
@@ -47,7 +47,7 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         if rest[:1] == ["resolve"]:
             self.server.fetched.add((name, rest[-1]))
-            data = files[rest[-1]]
+            data = files[unquote("/".join(rest[2:]))]
             headers = {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": COMMIT}
             if start := int(self.headers.get("Range", "bytes=0-")[6:-1]) * self.server.takes_ranges:
                 headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
@@ -163,6 +163,7 @@ def offline(monkeypatch):
         raise FileNotFoundError if local_files_only else ConnectionError("no route")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", snapshot_download)
 
 
 @pytest.mark.parametrize("name", ["maker/two--dashes", "maker/voice.git", "~nobody-at-all/model", "x" * 300])
@@ -173,6 +174,7 @@ def test_a_name_that_cannot_be_one_gets_advice(offline, name):
 
 def test_a_changed_library_does_not_pass_for_a_failed_download(monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda _, allow_patterns, local_files_only: "/nowhere")
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda _: list(FILES))
     with pytest.raises(TypeError, match="dry_run"):
         open_model("maker/voice")
 

@@ -1,14 +1,16 @@
 """Whatever goes wrong, as the one JSON shape."""
 
-import logging
-import traceback
-
 import msgspec
 from aiohttp import hdrs, web
 
-from workerpool.errors import InvalidRequest, TTSError
+from workerpool.errors import InvalidRequest, LimitReached, TTSError
+from workerpool.session import service
 
-log = logging.getLogger("workerpool")
+
+class Forbidden(InvalidRequest):
+    status = 403
+    type = "permission_error"
+    code = "forbidden"
 
 
 class NotFound(InvalidRequest):
@@ -37,16 +39,11 @@ class Failure(msgspec.Struct):
 def explain(error: Exception, request_id: str) -> TTSError:
     """The error as the caller is told it."""
     match error:
-        case TTSError():
-            return error
         case web.HTTPNotFound():
             return NotFound("There is no such route. /openapi.json lists them.")
         case web.HTTPMethodNotAllowed():
             return WrongMethod(f"This route takes {' or '.join(sorted(error.allowed_methods))}.")
-    # The exception's own message may quote the user's text.
-    trace = "".join(traceback.format_tb(error.__traceback__))
-    log.error("request=%s met an unexpected %s\n%s", request_id, type(error).__name__, trace)
-    return TTSError(f"The server met a fault of its own. Its log has the details under request {request_id}.")
+    return service.explain(error, request_id)
 
 
 def drop_tracebacks(error: BaseException | None) -> None:
@@ -67,7 +64,9 @@ def error_reply(error: TTSError) -> web.Response:
     reply = json_reply(Failure(problem_of(error)), error.status)
     if not error.retryable:
         reply.headers["x-should-retry"] = "false"  # OpenAI's SDKs would send a 409 or a 5xx twice more.
-    if error.status in (429, 503):
+    if isinstance(error, LimitReached):
+        reply.headers[hdrs.RETRY_AFTER] = str(error.retry_after)
+    elif error.status in (429, 503):
         reply.headers[hdrs.RETRY_AFTER] = "1" if error.status == 429 else "5"
     elif error.status == 401:
         reply.headers[hdrs.WWW_AUTHENTICATE] = "Bearer"

@@ -1,16 +1,22 @@
 """A checkpoint on disk, in Microsoft's layout or in that of transformers."""
 
+import contextlib
+import hashlib
 import json
 import math
 import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from workerpool.errors import SetupError
 from workerpool.model.config import Config
+from workerpool.settings import cache_folder
 
 OUTPUT_HEAD, END_CLASSIFIER = "lm_head.weight", "tts_eos_classifier"  # The names with no `model.` before them.
 _RENAMES = {
@@ -36,6 +42,9 @@ class Checkpoint(Protocol):
     parameters: int
     identity: str  # Changes whenever the weights may have.
 
+    def digest(self) -> str:
+        """Of its content, wherever it lies."""
+
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
     def unused(self) -> list[str]:
@@ -57,6 +66,18 @@ def saved_name(name: str, *, transformers_layout: bool) -> str:
     return name
 
 
+def digest_of(names: Iterable[str], tensor_of: Callable[[str], Tensor]) -> str:
+    """Of every byte of the tensors, in any order. Users store audio under it, so it must never change."""
+
+    def line(name: str) -> str:
+        tensor = tensor_of(name)
+        content = hashlib.sha256(tensor.contiguous().view(-1).view(torch.uint8).numpy().data).hexdigest()
+        return f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)} {content}\n"
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        return hashlib.sha256("".join(threads.map(line, sorted(names))).encode()).hexdigest()
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
@@ -73,7 +94,8 @@ def shards(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if index.exists():
         return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
-    return sorted(folder.glob("*.safetensors")) or [folder / "model.safetensors"]
+    not_adapters = (path for path in folder.glob("*.safetensors") if not path.name.startswith("adapter_model"))
+    return sorted(not_adapters) or [folder / "model.safetensors"]
 
 
 class SavedCheckpoint:
@@ -90,20 +112,36 @@ class SavedCheckpoint:
         self.identity = repr([(s.resolve(), s.stat().st_size, s.stat().st_mtime_ns) for s in shards(folder)])
         self._unused = set(self._index) - {OUTPUT_HEAD, "model.tts_language_model.embed_tokens.weight"}
 
+    def digest(self) -> str:
+        """It takes seconds, so the cache keeps it."""
+        kept = cache_folder() / "digests" / hashlib.sha256(self.identity.encode(errors="replace")).hexdigest()
+        with contextlib.suppress(OSError, ValueError):
+            if re.fullmatch("[0-9a-f]{64}", digest := kept.read_text()):
+                return digest
+        digest = digest_of(self._index, self._mapped)
+        with contextlib.suppress(OSError):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            kept.write_text(digest)
+        return digest
+
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         name = saved_name(name, transformers_layout=self.config.transformers_layout)
         if name not in self._index:
             raise SetupError(f"the checkpoint has no tensor {name}")
-        shard, saved_shape = self._index[name]
+        _, saved_shape = self._index[name]
         if saved_shape != shape:
             raise SetupError(f"tensor {name} is {list(saved_shape)}, but config.json makes it {list(shape)}")
         self._unused.discard(name)
-        # A mapping for each tensor, so that its pages leave this process as soon as it has been converted.
-        with safe_open(shard, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        tensor = self._mapped(name)
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise SetupError(f"tensor {name} is already quantised; serve the original weights, with --quantize int8")
         return tensor
 
     def unused(self) -> list[str]:
         return sorted(self._unused)
+
+    def _mapped(self, name: str) -> Tensor:
+        """A mapping for each tensor, so that its pages leave this process as soon as it has been converted."""
+        with safe_open(self._index[name][0], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor

@@ -9,14 +9,14 @@ from typing import BinaryIO, Literal, Protocol
 
 from workerpool.audio import FileEncoder
 from workerpool.errors import Cancelled, TTSError
-from workerpool.messages import Finished, Voice
-from workerpool.options import SEEDS
+from workerpool.messages import USUAL_FRAMES_PER_BYTE, Finished, Voice
+from workerpool.options import SEEDS, Options
 from workerpool.pool.buffers import SECOND, TAKE_BYTES, Spool, StreamBuffer
 from workerpool.pool.condition import Condition
 from workerpool.pool.jobs import Caption, Ending, JobRecord, Jobs
 from workerpool.pool.prepared import Prepared
 from workerpool.text.script import Passage
-from workerpool.units import SAMPLE_RATE
+from workerpool.units import FRAME_SECONDS, SAMPLE_RATE
 
 
 class State(enum.Enum):
@@ -38,6 +38,15 @@ NEXT_STATES = {
 }
 
 
+class Standing(enum.IntEnum):
+    """A request's claim on a slot. Each of the first two takes one from a stream that stands below it."""
+
+    HELD = 0  # Its listener has a place on a worker.
+    WAITING = 1  # Its listener needs audio and has no place, so it runs as batch work.
+    AHEAD = 2  # Its listener needs no audio now.
+    BATCH = 3  # Nobody plays it as it comes.
+
+
 @dataclass
 class Times:
     """When each stage was reached, on the pool's monotonic clock."""
@@ -49,7 +58,12 @@ class Times:
     ended: float | None = None
 
 
-class Owner(Protocol):
+def first_standing(options: Options) -> Standing:
+    is_played = options.priority == "live" or (options.stream and options.priority is None)
+    return Standing.WAITING if is_played else Standing.BATCH
+
+
+class Holder(Protocol):
     """The pool, as its requests use it. Each method takes the pool's lock."""
 
     def reader_changed(self, request: "Request") -> None: ...
@@ -64,12 +78,17 @@ class Request:
     """
 
     def __init__(
-        self, prepared: Prepared, take: int, request_id: str, arrived: float, owner: Owner, *, final: bool = True
+        self, prepared: Prepared, take: int, request_id: str, arrived: float, pool: Holder, *, final: bool = True
     ) -> None:
         self.prepared, self.request_id = prepared, request_id
         self.seed = (prepared.seed + take) % SEEDS
         self.is_stream = prepared.options.stream
+        self.is_live = prepared.options.priority == "live"
+        self.standing, self.since = first_standing(prepared.options), arrived  # `since` is when its reply arrived.
+        self.place: int | None = None  # The id of the worker that holds its listener.
+        self.plays_after = 0.0  # When the audio of its listener's earlier requests runs out.
         self.text_bytes = prepared.text_bytes
+        self.owner = ""  # The name of the API key that asked for it.
         self.traceparent: str | None = None
         self.state = State.QUEUED
         self.times = Times(arrived)
@@ -86,7 +105,7 @@ class Request:
         self.cancel_wanted = False
         self.waiting_since: float | None = arrived  # None unless it is queued.
         self.paused_since: float | None = None
-        self._owner = owner
+        self._pool = pool
         self._changed = Condition()
         self._appending = threading.Lock()
         self._audio = StreamBuffer() if self.is_stream else Spool()
@@ -113,6 +132,16 @@ class Request:
         return self.samples / SAMPLE_RATE
 
     @property
+    def progress(self) -> float:
+        """From 0 to 1. It is an estimate from the length of the text, so it stops short of 1 until it is done."""
+        if self.state is State.DONE:
+            return 1.0
+        appended = (self.text_bytes - self.prepared.text_bytes) * USUAL_FRAMES_PER_BYTE * FRAME_SECONDS
+        expected = self.prepared.speech_seconds + self.prepared.pause_seconds + appended
+        expected = min(expected, self.prepared.options.max_seconds or expected)
+        return min(0.99, self.duration / max(expected, FRAME_SECONDS))
+
+    @property
     def captions(self) -> list[Caption]:
         return self.jobs.captions
 
@@ -137,12 +166,12 @@ class Request:
                 raise ValueError("The request already has all its text.")
             self.text_bytes += sum(len(turn.text.encode()) + 1 for passage in passages for turn in passage.turns)
             # Cutting a long text takes a while, so it is done outside the pool's lock.
-            self._owner.extend(self, self.jobs.cut_more(passages, voices, continues=continues), final=final)
+            self._pool.extend(self, self.jobs.cut_more(passages, voices, continues=continues), final=final)
 
     def cancel(self) -> None:
         """Free the request's slots. It does nothing to a request that has ended."""
         self.cancel_wanted = True
-        self._owner.reader_changed(self)
+        self._pool.reader_changed(self)
 
     def close(self) -> None:
         """Cancel it, drop its audio, and free its share of the spool, which also covers the file that it saved."""
@@ -175,7 +204,7 @@ class Request:
             pcm = stream.take() if (stream := self._stream) else b""
             ended = self.ended.is_set()
         if pcm and self.paused_since is not None:
-            self._owner.reader_changed(self)
+            self._pool.reader_changed(self)
         if ended and not pcm:
             if self.error:
                 raise self.error
@@ -214,11 +243,11 @@ class Request:
 
     def buffered_seconds(self, now: float) -> float:
         """The playback that its listener still has."""
-        if isinstance(self._audio, Spool):
+        if self.standing is Standing.BATCH:
             return 0.0
-        speed = self.prepared.options.speed
-        unplayed = self._playback_start + self.duration / speed - now if self.times.first_audio is not None else 0
-        return max(unplayed, self._audio.unread / SECOND / speed)
+        speed, begun = self.prepared.options.speed, self.times.first_audio is not None
+        ends = max(self._playback_start, self.plays_after) + self.duration / speed if begun else self.plays_after
+        return max(ends - now, self._audio.unread / SECOND / speed if isinstance(self._audio, StreamBuffer) else 0)
 
     def admit(self, now: float, *, to_decode: bool) -> None:
         if self.state is State.QUEUED:
