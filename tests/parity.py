@@ -1,41 +1,40 @@
-"""The parity cases, the other two layouts of their checkpoint, and the score."""
+"""The parity cases, the other two layouts of their checkpoint, and the score against stored audio."""
 
 import io
 import json
-import shutil
-from pathlib import Path
 
 import numpy as np
 import soundfile
 
-from tests.support import FIXTURES
+from tools.checkpoints import FIXTURES
+from tools.parity_cases import (
+    CASES,
+    CHECKPOINT,
+    REALTIME_CASES,
+    REALTIME_CHECKPOINT,
+    REALTIME_VOICES,
+    VOICES,
+    in_bfloat16,
+    options,
+    rewritten,
+    snr,
+)
 
-CHECKPOINT = FIXTURES / "parity" / "checkpoint"
-FOLDER = FIXTURES / "parity" / "cases"
-VOICES = FOLDER / "voices"
-REALTIME_CHECKPOINT = FIXTURES / "realtime" / "checkpoint"
-REALTIME_VOICES = FIXTURES / "realtime" / "cases" / "voices"
-
-
-def cases_in(folder):
-    cases = json.loads((folder / "cases.json").read_text(encoding="utf-8"))
-    return [case | {"audio": str(folder / case["audio"])} for case in cases]
-
-
-CASES, REALTIME_CASES = cases_in(FOLDER), cases_in(REALTIME_VOICES.parent)
-
-
-def options(case):
-    voices = [Path(voice).stem for voice in case["voices"]]
-    settings = {"seed": case["seed"], "cfg_scale": case["cfg_scale"], "ddpm_steps": case["steps"]}
-    return {"text": case["script"], "voice": voices, "normalize": False, **settings}
-
-
-def snr(wanted, got):
-    """In dB; missing or extra samples count as error."""
-    size = max(len(wanted), len(got))
-    wanted, got = (np.pad(np.asarray(x, np.float64), (0, size - len(x))) for x in (wanted, got))
-    return 10 * np.log10(np.sum(wanted**2) / max(np.sum((wanted - got) ** 2), 1e-30))
+__all__ = [
+    "CASES",
+    "CHECKPOINT",
+    "REALTIME_CASES",
+    "REALTIME_CHECKPOINT",
+    "REALTIME_VOICES",
+    "VOICES",
+    "in_bfloat16",
+    "options",
+    "rewritten",
+    "score",
+    "snr",
+    "transformers_layout",
+    "untied",
+]
 
 
 def score(case, audio: bytes):
@@ -43,18 +42,6 @@ def score(case, audio: bytes):
     wanted, _ = soundfile.read(case["audio"], dtype="int16")
     wav = audio.startswith(b"RIFF")
     return snr(wanted, soundfile.read(io.BytesIO(audio), dtype="int16")[0] if wav else np.frombuffer(audio, "<i2"))
-
-
-def rewritten(folder, change, checkpoint=CHECKPOINT):
-    """A copy of the checkpoint after `change(config, tensors)`, which returns both."""
-    from safetensors.torch import load_file, save_file
-
-    tensors = {name: t for shard in checkpoint.glob("*.safetensors") for name, t in load_file(shard).items()}
-    config, tensors = change(json.loads((checkpoint / "config.json").read_text()), tensors)
-    shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    return folder
 
 
 def untied(config, tensors):
@@ -72,9 +59,3 @@ def transformers_layout(_, tensors):
     names = dict(line.split("\t") for line in (FIXTURES / "parity" / "hf-names.tsv").read_text().splitlines())
     config = json.loads((FIXTURES / "parity" / "hf-config.json").read_text())
     return config, {names[name]: tensor for name, tensor in tensors.items()}
-
-
-def in_bfloat16(config, tensors):
-    """The weights are exact in bfloat16, so only the rounding of the timestep changes."""
-    config["torch_dtype"] = config["decoder_config"]["torch_dtype"] = "bfloat16"
-    return config, {name: tensor.bfloat16() for name, tensor in tensors.items()}

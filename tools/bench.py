@@ -30,8 +30,8 @@ import aiohttp
 import psutil
 import soundfile
 
-from tests.support import Daemon
 from tools import upstream
+from tools.daemon import Daemon
 from workerpool.audio import BUNDLED_FOLDER
 from workerpool.loadtest.client import Client
 from workerpool.loadtest.texts import STANDARD_SECONDS, standard_texts

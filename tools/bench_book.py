@@ -9,31 +9,20 @@ three times, and all of that audio counts. Its time is the whole command's, with
 import argparse
 import itertools
 import json
-import socket
 import string
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from pathlib import Path
 
 import soundfile
 
+from tools.daemon import Daemon
 from workerpool.book.judging import longest_seconds
 
 COMMAND = [sys.executable, "-m", "workerpool"]
 TARGET = 0.9
-
-
-def wait_until_ready(server: subprocess.Popen, url: str) -> None:
-    while server.poll() is None:
-        try:
-            urllib.request.urlopen(f"{url}/ready").close()
-            return
-        except OSError:
-            time.sleep(0.5)
-    raise SystemExit("The server did not start.")
 
 
 def load_test(url: str, text: str, batch: int, folder: Path) -> float:
@@ -61,17 +50,10 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     words = map("".join, itertools.product(string.ascii_lowercase, repeat=3))
     texts = [f"Now say {word} to me." for word in itertools.islice(words, args.batch * args.rounds)]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    url, flags = f"http://127.0.0.1:{port}", [*flags, "--model", args.model, "--batch_per_worker", str(args.batch)]
-    with subprocess.Popen([*COMMAND, "--port", str(port), "--workers", "1", *flags]) as server:
-        try:
-            wait_until_ready(server, url)
-            with tempfile.TemporaryDirectory() as folder:
-                full, ours = load_test(url, texts[0], args.batch, Path(folder)), book(url, texts, Path(folder))
-        finally:
-            server.terminate()
+    flags = "--workers", 1, "--batch_per_worker", args.batch, *flags
+    with Daemon(*flags, model=args.model) as daemon, tempfile.TemporaryDirectory() as folder:
+        full = load_test(daemon.url, texts[0], args.batch, Path(folder))
+        ours = book(daemon.url, texts, Path(folder))
     print(f"Audio s/s at a batch of {args.batch}: load test {full:.2f}, book {ours:.2f} ({ours / full:.0%})")
     sys.exit(ours < TARGET * full)
 

@@ -23,8 +23,8 @@ import aiohttp
 import numpy as np
 import soundfile
 
-from tests.support import Daemon
 from tools.bench import random_model
+from tools.daemon import Daemon
 from workerpool.loadtest.client import Client, poisson_arrivals
 from workerpool.loadtest.playback import play
 from workerpool.loadtest.settings import BUFFER_MS

@@ -26,9 +26,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.fixtures.readback.reader import text_of
+from tools.checkpoints import FIXTURES, READBACK, REALTIME_READBACK, REALTIME_VOICES
+from tools.daemon import Daemon
+from tools.readback import text_of
 
-FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 KEY = "a-key-for-this-check"
 TEXT = "It costs 3.50, Dr. Lee said. Every word is here"
 LONG = "This reply goes on and on. " * 40  # It is interrupted at its first audio.
@@ -291,8 +292,6 @@ async def check(server: Server, only: str) -> int:
 
 
 def serve_and_check(python: str, only: str, model: Path, voices: str) -> int:
-    from tests.support import Daemon
-
     print(model.relative_to(FIXTURES), flush=True)
     with socket.socket() as reserved:  # Bound but not listening, so that only the server can take the port.
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -320,11 +319,10 @@ def main() -> int:
         return asyncio.run(check(Server(*args.ports), args.only))
     with tempfile.TemporaryDirectory() as voices:
         run = partial(serve_and_check, args.python, args.only, voices=voices)
-        long_form = run(FIXTURES / "readback" / "checkpoint")
-        realtime = FIXTURES / "realtime" / "readback"
+        long_form = run(READBACK)
         for name in "ivy", "ash", "marin", "nova":  # This checkpoint has no voices built in.
-            shutil.copy(realtime / "voices" / "hz200.pt", Path(voices, f"{name}.pt"))
-        return run(realtime / "checkpoint") or long_form
+            shutil.copy(REALTIME_VOICES / "hz200.pt", Path(voices, f"{name}.pt"))
+        return run(REALTIME_READBACK) or long_form
 
 
 if __name__ == "__main__":

@@ -16,9 +16,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from tests import parity
-from tests.support import Daemon
-from tools import upstream
+from tools import parity_cases, upstream
+from tools.daemon import Daemon
 
 PASS_DB = 60
 
@@ -33,9 +32,13 @@ def main() -> int:
     parser.add_argument("--no_compile", action="store_true")
     args = parser.parse_args()
     if args.upstream:
-        checkpoint, cases, voices = parity.REALTIME_CHECKPOINT, parity.REALTIME_CASES, parity.REALTIME_VOICES
+        checkpoint, cases, voices = (
+            parity_cases.REALTIME_CHECKPOINT,
+            parity_cases.REALTIME_CASES,
+            parity_cases.REALTIME_VOICES,
+        )
     else:
-        checkpoint, cases, voices = parity.CHECKPOINT, parity.CASES, parity.VOICES
+        checkpoint, cases, voices = parity_cases.CHECKPOINT, parity_cases.CASES, parity_cases.VOICES
     if args.voice:
         if not args.upstream:
             parser.error("--voice is for a Realtime checkpoint; add --upstream")
@@ -52,9 +55,9 @@ def main() -> int:
 
         def score(case: dict, audio: np.ndarray) -> float:
             limit = {"max_seconds": (len(audio) + 100) / 24_000} if args.frames else {}
-            reply = daemon.tts(**parity.options(case), **limit)
+            reply = daemon.tts(**parity_cases.options(case), **limit)
             assert reply.status == 200, reply.body
-            return parity.snr(audio.clip(-1, 1), soundfile.read(io.BytesIO(reply.body))[0])
+            return parity_cases.snr(audio.clip(-1, 1), soundfile.read(io.BytesIO(reply.body))[0])
 
         alone = list(map(score, cases, wanted))
         with ThreadPoolExecutor(len(wanted)) as threads:

@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.support import FIXTURES
+from tools.checkpoints import FIXTURES
 from workerpool.model.checkpoint import saved_name
 from workerpool.model.config import Config
 from workerpool.model.formats import TorchFormat
@@ -68,8 +68,9 @@ def write_tokenizer(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--small", action="store_true", help=scale_down.__doc__)
-    parser.add_argument("--realtime", action="store_true", help="the 0.5B, in place of the 1.5B")
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--small", action="store_true", help=scale_down.__doc__)
+    size.add_argument("--realtime", action="store_true", help="the 0.5B, in place of the 1.5B")
     args = parser.parse_args()
     manifest = "realtime/manifests/0.5b" if args.realtime else "parity/manifests/1.5b-original"
     config = json.loads((FIXTURES / f"{manifest}-config.json").read_text())

@@ -47,12 +47,13 @@ def transformers(folder, dtype, device):
     import transformers
     from safetensors.torch import load_file
 
+    from tools.checkpoints import FIXTURES
     from workerpool.model import prompt
     from workerpool.model.checkpoint import saved_name, shards
     from workerpool.model.tokenizer import Control, Tokenizer
 
     transformers.logging.set_verbosity_error()
-    manifests = Path(__file__).parents[2] / "tests" / "fixtures" / "parity" / "manifests"
+    manifests = FIXTURES / "parity" / "manifests"
     config = transformers.VibeVoiceConfig.from_json_file(manifests / "1.5b-hf-config.json")
     tensors = {name: tensor for shard in shards(Path(folder)) for name, tensor in load_file(shard).items()}
     tensors = {saved_name(name.removeprefix("model."), transformers_layout=True): t for name, t in tensors.items()}

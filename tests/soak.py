@@ -2,7 +2,7 @@
 
 Among them are hang-ups, bad input, refused and unfinished uploads, damaged voices and compressed bodies.
 Every reply is decoded and compared with what was asked. It exits 1 if one is lost or wrong, or if anything grows.
-Usage, from the checkout: python -m tools.soak [--requests 10000] [--kill_every 30]
+Usage, from the checkout: python -m tests.soak [--requests 10000] [--kill_every 30]
 """
 
 import argparse
@@ -31,9 +31,9 @@ import psutil
 import soundfile
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.fixtures.readback.reader import read, voice_sample
 from tests.http.stage import multipart
 from tests.support import TONES, Daemon, heard, until
+from tools.readback import read, voice_sample
 
 MIX = {"whole": 30, "flac": 5, "takes": 4, "dialogue": 6, "stream": 20, "sse": 5, "socket": 5, "compressed": 4}
 MIX |= {"hang_up": 15, "bad": 10, "bad_compressed": 3, "refused_upload": 4, "unfinished_upload": 2, "damaged_voice": 3}

@@ -1,6 +1,6 @@
 """Install the project in a clean environment outside the checkout, and speak from there with no network.
 
-    python -m tools.check_install [--git] [--lowest] [--constraints constraints.txt]
+    python -m tests.check_install [--git] [--lowest] [--constraints constraints.txt]
                                   [--python PYTHON] [--tests [PATH ...]]
 
 By default it builds a wheel, and installs it with the newest dependencies.
