@@ -151,7 +151,8 @@ class Job(Message, frozen=True, kw_only=True):
     check_ending: bool = False  # Whether `is_too_short` applies to it.
     listener: bool = False  # Somebody plays the audio as it comes, and has a place on this worker. See `Hold`.
     live: bool = False  # The caller asked for that, so under overload it is the last to be let go.
-    arrived: float = 0.0  # When its reply did, on the front's clock. The latest is the first to be let go.
+    arrived: float = 0.0  # When its reply arrived, on the front's clock. Under overload the newest is let go first.
+    refusable: bool = False  # It begins a live reply, so it is refused if it would have to wait for blocks.
     speed: float = 1.0  # Of that playback.
     buffered_seconds: float = 0.0  # Playback that the listener still has from earlier jobs and pauses.
     final: bool = True  # False if more text will come by `Append`.
@@ -186,7 +187,11 @@ class Hold(Message, frozen=True):
     buffered_seconds: float
 
 
-Command = Start | Job | Append | Cancel | Pause | Hold
+class Measure(Message, frozen=True):
+    """Asks an idle worker to time itself again. It answers with `Stats`."""
+
+
+Command = Start | Job | Append | Cancel | Pause | Hold | Measure
 
 
 # From a worker to the front
@@ -257,6 +262,12 @@ class Failed(Message, frozen=True):
     callers_fault: bool = False
 
 
+class Refused(Message, frozen=True):
+    """A `refusable` job has ended, because the other listeners leave it too few blocks."""
+
+    id: int
+
+
 class Stats(Message, frozen=True):
     """One step's figures. The cache counts are since the last report."""
 
@@ -269,4 +280,5 @@ class Stats(Message, frozen=True):
     pace: Pace | None = None
 
 
-Event = Loading | Ready | CannotStart | Died | Accepted | Admitted | Prefilled | Audio | Finished | Failed | Stats
+JobEvent = Accepted | Admitted | Prefilled | Audio | Finished | Failed | Refused
+Event = Loading | Ready | CannotStart | Died | Stats | JobEvent

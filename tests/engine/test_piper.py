@@ -189,3 +189,8 @@ def test_what_cannot_start_says_so_in_one_line(flags, hint, tmp_path):
     done = subprocess.run(command, env=os.environ | offline, capture_output=True, text=True)
     [line] = done.stderr.splitlines()
     assert (done.returncode, hint in line) == (2, True)
+
+
+def test_when_idle_it_corrects_a_pace_that_was_measured_on_a_busy_machine(readers):
+    [stats] = PiperEngine(readers, 1e4).measure()
+    assert 0 < stats.pace.each < 100

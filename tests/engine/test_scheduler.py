@@ -26,16 +26,19 @@ CLIENT_BUFFER = 0.1  # Seconds.
 class Simulated:
     """As much of a sequence as the scheduler sees."""
 
-    needs_text = False
+    needs_text = paused = False
 
     def __init__(self, at, listener, frames, prompt, speed, buffered_seconds, steps):
         self.job = SimpleNamespace(listener=listener, live=False, arrived=at, speed=speed, steps=steps)
+        self.job.buffered_seconds = buffered_seconds
         self.arrived = self.served_at = at
         self.underrun_at = at + buffered_seconds if buffered_seconds else None
         self.wanted, self.prefill_left = frames, prompt
 
     @property
     def state(self):
+        if self.paused:
+            return State.PAUSED
         if self.needs_text:
             return State.WAITING_FOR_TEXT
         return State.PREFILL if self.prefill_left else State.DECODE
@@ -171,6 +174,21 @@ def test_after_a_listener_batch_work_decodes_few_frames_at_once():
     assert machine.scheduler.plan([file], 0).most_pending > 6
     machine.scheduler.plan([machine.arrive(0, listener=True, prompt=0)], 0)
     assert machine.scheduler.plan([file], 1).most_pending == scheduler.LEAST_PENDING
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_while_a_stream_that_gave_way_is_there_the_first_listener_in_a_long_time_starts_soon(paused):
+    def first_audio(at, files):
+        machine = Machine(NEARLY_FULL)
+        stream = machine.arrive(0, listener=False, frames=30, buffered_seconds=30)
+        stream.needs_text = stream.paused = paused or not files
+        for _ in range(files):
+            machine.arrive(0, listener=False, frames=30, prompt=0)
+        listener = machine.arrive(at, listener=True, frames=1)
+        machine.run()
+        return machine.first_audio(listener)
+
+    assert max(first_audio(at, files=31) for at in (2, 2.1, 2.2, 2.3)) <= 2 * first_audio(2, files=0)
 
 
 def test_listeners_who_wait_for_text_leave_their_places_to_others():

@@ -6,7 +6,7 @@ import itertools
 from tests.engine.test_scheduler import CLIENT_BUFFER, Machine, Simulated
 from tests.pool.puppets import ONE_SPEAKER, Puppets
 from workerpool import QueueFull
-from workerpool.engine.scheduling.scheduler import Prefill, hold_afresh
+from workerpool.engine.scheduling.scheduler import Prefill, restart_deadline
 from workerpool.loadtest.playback import play
 from workerpool.messages import Admitted, Audio, Cancel, Finished, Hold, Job, Pause, Stats
 from workerpool.pool import Listener
@@ -44,7 +44,7 @@ class Simulation:
         self.machine.now, self._ticked_at = self.pool.now, self.pool.now
         [self.worker], self.callers = self.pool.workers, []
         self._arrivals, self._active, self._order = [], [], itertools.count()
-        self._sequences, self._paused = {}, set()
+        self._sequences = {}
 
     def call(self, at, seconds=30, sentences=1, reads=True, **options):
         caller = Caller(
@@ -93,7 +93,7 @@ class Simulation:
     def _obey(self):
         commands, self.worker.link[:], now = list(self.worker.link), [], self.pool.now
         for command in commands:
-            match command, self._sequences.get(command.id):
+            match command, self._sequences.get(getattr(command, "id", None)):
                 case Job(), _:
                     how = command.max_frames, self.prompt, command.speed, command.buffered_seconds, command.steps
                     self._sequences[command.id] = sequence = Simulated(now, command.listener, *how)
@@ -101,17 +101,17 @@ class Simulation:
                     self.pool.say(self.worker, Admitted(command.id))
                 case Cancel(), _:
                     self._sequences.pop(command.id, None)
-                case Pause(), _:
-                    (self._paused.add if command.paused else self._paused.discard)(command.id)
+                case Pause(), Simulated() as sequence:
+                    sequence.paused = command.paused
                 case Hold(), Simulated() as sequence:
-                    sequence.job.listener = command.listener
+                    sequence.job.listener, sequence.job.buffered_seconds = command.listener, command.buffered_seconds
                     if command.listener:
-                        hold_afresh(sequence, command.buffered_seconds, now)
+                        restart_deadline(sequence, command.buffered_seconds, now)
 
     def _step(self):
-        running = [each for each in self._sequences.values() if each.id not in self._paused]
-        assert len(running) <= 2 * self.worker.batch
-        plan, events = self.machine.scheduler.plan(running, self.pool.now), []
+        sequences = list(self._sequences.values())
+        assert sum(not each.paused for each in sequences) <= 2 * self.worker.batch
+        plan, events = self.machine.scheduler.plan(sequences, self.pool.now), []
         if plan is None:
             self.machine.now += 0.01
         elif isinstance(plan, Prefill):

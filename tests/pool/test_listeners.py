@@ -6,7 +6,7 @@ from tests.http.stage import Stage, ask, problem
 from tests.pool.puppets import ONE_SPEAKER, Puppets
 from workerpool import QueueFull
 from workerpool.errors import AtCapacity
-from workerpool.messages import Hold, Pace, Pause, Stats, Turn
+from workerpool.messages import Hold, Measure, Pace, Pause, Refused, Stats, Turn
 from workerpool.pool import Listener
 from workerpool.pool.request import Standing
 from workerpool.text.script import Passage
@@ -65,6 +65,28 @@ def test_a_stream_far_ahead_gives_up_its_place_and_slot_and_takes_them_back_as_i
     assert worker.link[-2:] == [Pause(pool.job(newcomer).id, True), Pause(job, False)]
 
 
+@pytest.mark.parametrize(
+    ("newcomers", "held"),
+    [
+        ([{}, {}], [True, True, False]),
+        ([{}, LIVE], [True, False, True]),
+        ([LIVE, LIVE], [False, True, True]),
+        ([{}, {"owner": "another"}], [True, False, True]),
+    ],
+    ids=["the newest", "not a live one", "never a live one", "not another key's only one"],
+)
+def test_a_stream_that_gave_way_takes_a_newcomers_place_just_before_it_would_stutter(newcomers, held):
+    pool = Puppets(pace=HOLDS_TWO)
+    pool.begin(first := pool.submit(stream=True), seconds=10)
+    read_all(first)
+    pool.wait(1)
+    streams = [first, *(pool.submit(**{"stream": True} | options) for options in newcomers)]
+    pool.wait(7)
+    assert [each.standing is Standing.HELD for each in streams] == [False, True, True]
+    pool.wait(1)
+    assert [each.standing is Standing.HELD for each in streams] == held
+
+
 @pytest.mark.parametrize("priority", [None, "batch"])
 def test_a_paused_stream_leaves_its_slot_to_a_file_and_waits_for_it_afterwards(priority):
     pool = Puppets(batch_per_worker=1)
@@ -110,7 +132,7 @@ def test_a_refusal_counts_speed_steps_and_takes_and_holds_nothing(options):
     pool = Puppets(pace=HOLDS_TWO)
     with pytest.raises(AtCapacity):
         pool.submit_takes(priority="live", **options)
-    assert (pool.workers[0].link, pool.workers[0].places, pool.dispatcher.requests) == ([], 0, {})
+    assert (pool.workers[0].jobs, pool.workers[0].places, pool.dispatcher.requests) == ({}, 0, {})
 
 
 def test_places_follow_the_measured_speed_and_a_slow_spell_is_forgotten_when_idle():
@@ -121,6 +143,33 @@ def test_places_follow_the_measured_speed_and_a_slow_spell_is_forgotten_when_idl
         pool.submit(**LIVE)
     first.cancel()
     assert pool.job(pool.submit(**LIVE)).listener
+
+
+def test_a_refusal_makes_an_idle_worker_time_itself_again_but_not_every_time():
+    pool = Puppets(pace=HOLDS_NONE)
+    for seconds, measured in (0, 1), (1, 1), (30, 2):
+        pool.wait(seconds)
+        with pytest.raises(AtCapacity):
+            pool.submit(**LIVE)
+        assert pool.workers[0].link == [Measure()] * measured
+    pool.say(pool.workers[0], Stats(pace=HOLDS_TWO))
+    assert pool.job(pool.submit(**LIVE)).listener
+
+
+def test_a_worker_may_refuse_only_the_first_job_of_a_live_reply():
+    pool, reply = Puppets(), Listener()
+    first, second = (pool.submit("One. [pause 1s] Two.", listener=reply, **LIVE) for _ in range(2))
+    assert [pool.job(each).refusable for each in (first, second, pool.submit(stream=True))] == [True, False, False]
+    pool.begin(first)
+    pool.finish(first)
+    assert not pool.job(first).refusable
+
+
+def test_a_live_request_that_its_worker_refuses_gets_a_429_and_frees_its_place():
+    pool = Puppets()
+    request = pool.submit(**LIVE)
+    pool.say(worker := pool.workers[0], Refused(pool.job(request).id))
+    assert (type(request.error), worker.places, worker.jobs) == (AtCapacity, 0, {})
 
 
 def test_a_live_request_reloads_an_unloaded_model():

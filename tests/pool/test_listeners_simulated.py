@@ -5,7 +5,7 @@ import pytest
 from tests.engine.test_scheduler import FAST, GRAPHED, NEARLY_FULL
 from tests.pool.simulation import Simulation
 from workerpool.errors import AtCapacity
-from workerpool.pool import listeners
+from workerpool.pool import places
 
 JUST_ONE = (0.05, 0.006), (0.057, 0.050)  # The 1.5B with w8a8 on two cores.
 
@@ -31,11 +31,21 @@ def test_with_every_slot_taken_a_new_listener_starts_within_twice_its_unloaded_t
     assert first_audios(simulation, 1, priority=priority)[-1] <= 2 * alone[-1]
 
 
+@pytest.mark.parametrize("costs", [FAST, NEARLY_FULL])
+def test_a_stream_that_gave_way_does_not_stutter_because_of_those_who_came_later(costs):
+    simulation = Simulation(costs)
+    first = simulation.call(0, seconds=60)
+    for index in range(24):
+        simulation.call(6 + index / 4, seconds=60)
+    simulation.run(until=[first])
+    assert first.stalls == 0
+
+
 @pytest.mark.parametrize("costs", [FAST, NEARLY_FULL, JUST_ONE])
 @pytest.mark.parametrize("apart", [0, 0.2])
 def test_at_twice_its_capacity_a_worker_refuses_the_live_that_it_cannot_hold_and_the_rest_never_stall(costs, apart):
     simulation = Simulation(costs)
-    capacity = int(simulation.worker.pace.rows_in(listeners.MOST_LOAD * 2 / 15))
+    capacity = int(simulation.worker.pace.rows_in(places.MOST_LOAD * 2 / 15))
     callers = [simulation.call(apart * index, priority="live") for index in range(2 * capacity)]
     simulation.run()
     admitted = [caller for caller in callers if not caller.refusal]
@@ -74,7 +84,7 @@ def test_without_the_crowd_rule_holding_one_stream_costs_the_rest_much_of_the_th
 
     as_batch = seconds(priority="batch")
     assert seconds() < 1.05 * as_batch
-    monkeypatch.setattr(listeners, "CROWD", 1000)
+    monkeypatch.setattr(places, "CROWD", 1000)
     assert seconds() > 1.2 * as_batch
 
 

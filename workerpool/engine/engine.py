@@ -16,11 +16,25 @@ import torch
 from workerpool.engine.families.family import Family
 from workerpool.engine.program import Download
 from workerpool.engine.runtime.device import wait_for
+from workerpool.engine.runtime.trial import Trial
 from workerpool.engine.scheduling import admission
-from workerpool.engine.scheduling.scheduler import Decode, Prefill, Scheduler, hold_afresh, note_audio
+from workerpool.engine.scheduling.scheduler import Decode, Prefill, Scheduler, note_audio, restart_deadline
 from workerpool.engine.sequence import POSITIVE, Sequence, State
 from workerpool.engine.slots import SavedSlot
-from workerpool.messages import Admitted, Append, Audio, Event, Failed, Finished, Hold, Job, Prefilled, Ready, Stats
+from workerpool.messages import (
+    Admitted,
+    Append,
+    Audio,
+    Event,
+    Failed,
+    Finished,
+    Hold,
+    Job,
+    Prefilled,
+    Ready,
+    Refused,
+    Stats,
+)
 from workerpool.units import FRAME_SECONDS
 
 log = logging.getLogger("workerpool")
@@ -37,9 +51,11 @@ class Running(NamedTuple):
 
 
 class VibeVoiceEngine:
-    def __init__(self, ready: Ready, family: Family[Any], scheduler: Scheduler, *, prefill_only: bool) -> None:
+    def __init__(
+        self, ready: Ready, family: Family[Any], scheduler: Scheduler, trial: Trial, *, prefill_only: bool
+    ) -> None:
         self.ready = msgspec.structs.replace(ready, pace=scheduler.pace)
-        self.family, self.scheduler, self._prefill_only = family, scheduler, prefill_only
+        self.family, self.scheduler, self._trial, self._prefill_only = family, scheduler, trial, prefill_only
         self.cache, self.slots = family.cache, family.slots
         self.sequences: dict[int, Sequence] = {}  # The oldest first.
         self._saved_slots: dict[Sequence, SavedSlot] = {}
@@ -76,13 +92,20 @@ class VibeVoiceEngine:
 
     def pause(self, job_id: int, paused: bool) -> None:
         if sequence := self.sequences.get(job_id):
-            sequence.paused = paused
+            sequence.paused, sequence.served_at = paused, time.monotonic()  # A pause does not count as starvation.
 
     def hold(self, change: Hold) -> None:
         if sequence := self.sequences.get(change.id):
-            sequence.job = msgspec.structs.replace(sequence.job, listener=change.listener)
-            if change.listener:
-                hold_afresh(sequence, change.buffered_seconds, time.monotonic())
+            listener, buffered = change.listener, change.buffered_seconds
+            sequence.job = msgspec.structs.replace(sequence.job, listener=listener, buffered_seconds=buffered)
+            if listener:
+                restart_deadline(sequence, buffered, time.monotonic())
+
+    def measure(self) -> list[Event]:
+        if self.sequences or self._running:
+            return []
+        self._trial.correct(self.scheduler)
+        return [self._stats(0, 0)]
 
     def step(self) -> list[Event]:
         began = time.monotonic()
@@ -97,6 +120,9 @@ class VibeVoiceEngine:
             return self._report(self._record(done), began)
         decoded = self._record(done)
         admission.admit(list(self.sequences.values()), self.cache, began)
+        for sequence in list(self.sequences.values()):
+            if sequence.job.refusable and sequence.state is State.WAITING and not sequence.reported_admitted:
+                self._end(sequence, Refused(sequence.job.id))
         self._report_progress()
         plan = plan and self._still_possible(plan)
         # The front learns of an admission before the work begins, so that queue time and prefill time stay apart.

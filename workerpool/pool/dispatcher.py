@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from workerpool.errors import (
     NO_WORKER_FREE,
+    AtCapacity,
     Cancelled,
     EngineError,
     InvalidRequest,
@@ -14,14 +15,27 @@ from workerpool.errors import (
     TTSError,
     Unavailable,
 )
-from workerpool.messages import Accepted, Admitted, Audio, Cancel, Failed, Finished, Hold, Pause, Prefilled
+from workerpool.messages import (
+    Accepted,
+    Admitted,
+    Audio,
+    Cancel,
+    Failed,
+    Finished,
+    Hold,
+    JobEvent,
+    Pause,
+    Prefilled,
+    Refused,
+)
 from workerpool.options import MAX_TEXT_BYTES
 from workerpool.pool import crashes
 from workerpool.pool.cutting import check_length
 from workerpool.pool.faults import Fault
 from workerpool.pool.jobs import JobRecord
-from workerpool.pool.listeners import Listener, Places
+from workerpool.pool.listeners import Listener
 from workerpool.pool.placement import Placement
+from workerpool.pool.places import Places
 from workerpool.pool.quota import SpoolQuota
 from workerpool.pool.request import Request, Standing
 from workerpool.pool.worker import Worker
@@ -33,8 +47,6 @@ log = logging.getLogger("workerpool")
 # Seconds of unread audio at which a stream is paused, and at which it goes on.
 PAUSE_AT, RESUME_AT = 30, 15
 MOST_RETAKES = 2  # Of one job.
-
-JobEvent = Accepted | Admitted | Prefilled | Audio | Finished | Failed
 
 
 class Dispatcher:
@@ -81,7 +93,11 @@ class Dispatcher:
         if not (listener and listener.first) and not self.has_room(len(takes), standing, first.owner):
             raise QueueFull(f"The queue is full, with {len(self.queue)} requests waiting. Try again shortly.")
         if first.standing is not Standing.BATCH:
-            self._places.add(takes, listener, now)
+            try:
+                self._places.add(takes, listener, now)
+            except AtCapacity:
+                self.dispatch(now)  # Looking for a place may have given one to another listener.
+                raise
         self.spool.hold(takes)
         for request in takes:
             self.requests[request] = None
@@ -106,7 +122,8 @@ class Dispatcher:
             else:
                 worker.jobs[job.id], job.worker = (request, job), worker.id
                 job.listener = request.standing is Standing.HELD
-                worker.send(request.jobs.start(job, request.buffered_seconds(now), request.since))
+                refusable = request.refusable and worker.decodes
+                worker.send(request.jobs.start(job, request.buffered_seconds(now), request.since, refusable=refusable))
 
     def handle(self, worker: Worker, event: JobEvent, now: float) -> None:
         if event.id not in worker.jobs:  # It was cancelled while this event was on its way.
@@ -121,6 +138,7 @@ class Dispatcher:
                 case Admitted():
                     job.admitted = True
                     if worker.decodes:
+                        request.refusable = False
                         self._make_patient(request)
                     request.admit(now, to_decode=worker.decodes)
                     self._pause_if_behind(request, now)
@@ -141,6 +159,10 @@ class Dispatcher:
                 case Failed():
                     self._release(job)
                     self.end(request, (InvalidRequest if event.callers_fault else EngineError)(event.reason), now)
+                case Refused():
+                    self._release(job)
+                    reason = "The worker's other listeners leave too little memory for this text. Try again shortly."
+                    self.end(request, AtCapacity(reason, param="priority"), now)
         except OSError as error:
             reason = f"The reply could not be spooled to disk: {error.strerror}."
             self.end(request, EngineError(reason, retryable=True), now)

@@ -111,7 +111,7 @@ class Jobs:
         """Whether its turn may still grow."""
         return not self.final and job.passage == len(self._passages) - 1 and not self._passages[-1].pause
 
-    def start(self, job: JobRecord, buffered_seconds: float, arrived: float) -> Job:
+    def start(self, job: JobRecord, buffered_seconds: float, arrived: float, *, refusable: bool) -> Job:
         """The message that starts the job, with all the text that it has by now."""
         prepared, turns = self._prepared, self._passages[job.passage].turns
         speakers = sorted({turn.speaker for turn in turns})
@@ -132,6 +132,7 @@ class Jobs:
             listener=job.listener,
             live=prepared.options.priority == "live",
             arrived=arrived,
+            refusable=refusable,
             speed=prepared.options.speed,
             buffered_seconds=buffered_seconds,
             final=job.sent_characters is None,

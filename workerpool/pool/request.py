@@ -39,7 +39,7 @@ NEXT_STATES = {
 
 
 class Standing(enum.IntEnum):
-    """A request's claim on a slot. Each of the first two takes one from a stream that stands below it."""
+    """A request's claim on a slot, strongest first. HELD and WAITING may take the slot of a weaker stream."""
 
     HELD = 0  # Its listener has a place on a worker.
     WAITING = 1  # Its listener needs audio and has no place, so it runs as batch work.
@@ -85,6 +85,7 @@ class Request:
         self.is_stream = prepared.options.stream
         self.is_live = prepared.options.priority == "live"
         self.standing, self.since = first_standing(prepared.options), arrived  # `since` is when its reply arrived.
+        self.refusable = False  # It begins a live reply, and no decode worker has admitted it yet.
         self.place: int | None = None  # The id of the worker that holds its listener.
         self.plays_after = 0.0  # When the audio of its listener's earlier requests runs out.
         self.text_bytes = prepared.text_bytes

@@ -55,9 +55,13 @@ def load_piper(start: Start, report: Report) -> Engine:
     report("warming up")
     for reader in readers.values():
         next(reader.read("Ready."))
+    return PiperEngine(readers, _frame_seconds(readers))
+
+
+def _frame_seconds(readers: Mapping[str, Reader]) -> float:
     began = time.monotonic()
     samples = sum(len(sentence) for reader in readers.values() for sentence in reader.read(TIMED_SENTENCE))
-    return PiperEngine(readers, (time.monotonic() - began) * FRAME_SAMPLES / samples)
+    return (time.monotonic() - began) * FRAME_SAMPLES / samples
 
 
 @dataclass
@@ -102,6 +106,12 @@ class PiperEngine:
             generation.listener = change.listener
             if change.buffered_seconds:
                 generation.underrun_at = time.monotonic() + change.buffered_seconds
+
+    def measure(self) -> list[Event]:
+        if self._jobs:
+            return []
+        self._pace = Pace(each=min(self._pace.each, _frame_seconds(self._readers)))
+        return [Stats(pace=self._pace)]
 
     def step(self) -> list[Event]:
         if self._admissions:  # The front learns of these before the work begins.

@@ -79,7 +79,7 @@ def load_vibevoice(start: Start, report: Report) -> VibeVoiceEngine:
         adapter_digests=tuple(adapter.digest() for adapter in adapters),
     )
     ready = Ready(os.getpid(), str(device), mode, model, scheduler.decode.seconds(1), scheduler.batch, tuple(kernels))
-    return VibeVoiceEngine(ready, family, scheduler, prefill_only=start.role == "prefill")
+    return VibeVoiceEngine(ready, family, scheduler, trial, prefill_only=start.role == "prefill")
 
 
 def _family(

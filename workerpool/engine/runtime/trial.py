@@ -36,6 +36,11 @@ class Trial:
         prefill = _fit(lambda tokens: _best_time(lambda: self.prefill(tokens)), TOKENS)
         return Scheduler(batch, self.steps, prefill, _fit(frame, batch))
 
+    def correct(self, scheduler: Scheduler) -> None:
+        """Time the smallest steps again, in case the machine was busy when the costs were measured."""
+        scheduler.prefill.lower_to(TOKENS, _best_time(lambda: self.prefill(TOKENS)))
+        scheduler.decode.lower_to(1, _best_time(lambda: self.decode(1, self.steps)))
+
     def prefill(self, tokens: int) -> float:
         with made_up(self._family, 1, tokens, self.steps) as sequences:
             return self._timed(lambda: sequences[0].prefill_left and self._family.prefill(sequences, tokens))

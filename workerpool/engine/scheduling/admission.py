@@ -38,9 +38,12 @@ def grow(batch: list[Sequence], sequences: list[Sequence], cache: KVCache) -> li
 
 
 def _ranked(sequences: list[Sequence]) -> list[Sequence]:
-    """Listeners who are playing, the starved, new listeners, batch work, the idle. Within each, the oldest first."""
+    """Playing listeners, new live ones, the starved, other listeners, batch work, the idle. In each, oldest first."""
     playing = {each for each in sequences if each.job.listener and each.underrun_at is not None}
-    return sorted(sequences, key=lambda e: (e.is_idle, e not in playing, not e.starved, not e.job.listener))
+    live = {each for each in sequences if each.job.listener and each.job.live} - playing
+    return sorted(
+        sequences, key=lambda e: (e.is_idle, e not in playing, e not in live, not e.starved, not e.job.listener)
+    )
 
 
 def _admit(sequence: Sequence, above: list[Sequence], below: list[Sequence], cache: KVCache) -> None:

@@ -15,7 +15,7 @@ class Cost:
     each: float
 
     def __post_init__(self) -> None:
-        self.steady = self.fixed, self.each  # It follows slowly, so that one slow step lets no listener go.
+        self.steady = self.fixed, self.each  # A moving average, so that one slow step costs no listener its place.
 
     def seconds(self, size: float) -> float:
         return self.fixed + self.each * size if size else 0.0
@@ -23,6 +23,11 @@ class Cost:
     def size(self, seconds: float) -> int:
         """The largest step that fits in that time, or that takes little longer than the smallest."""
         return math.floor((max(seconds, NEARLY_FREE * self.seconds(1)) - self.fixed) / self.each)
+
+    def lower_to(self, size: float, seconds: float) -> None:
+        """Scale the line down to pass through this point, if it lies above it."""
+        if (scale := seconds / Cost(*self.steady).seconds(size)) < 1:
+            self.fixed, self.each = self.steady = scale * self.steady[0], scale * self.steady[1]
 
     def observe(self, size: float, seconds: float) -> None:
         """Correct each term in proportion to its part in the estimate."""

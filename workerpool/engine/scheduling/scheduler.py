@@ -1,7 +1,7 @@
 """What the next step does. The earliest deadline goes first.
 
 A listener's deadline is when its buffer runs out, and a new listener's is now. Batch work's is a while after it last
-ran. The front decides who is a listener, by this worker's pace. If that falls, some are let go, as batch work.
+ran. The front decides who is a listener, by this worker's pace. If the worker slows down, some become batch work.
 """
 
 import bisect
@@ -19,6 +19,7 @@ BUFFER_STEPS, LEAST_BUFFER = 20, 0.5  # Listeners keep this many lone steps buff
 HEAD_SHARE = 0.3  # Of a frame's time, in both families: what grows with the diffusion steps.
 PATIENCE = 10.0  # Seconds past its deadline at which work runs even if a listener might underrun.
 LISTENER_MEMORY = 60.0  # For this many seconds after a listener, steps stay short for the next one.
+GAVE_WAY = 3.0  # Seconds. Batch work that came with a larger buffer is a listener who has given way.
 UNNOTICED_STEP = 0.015  # Seconds. No listener gains from a shorter step, and on a GPU it would shrink the batch.
 LEAST_PENDING = 2  # Frames decoded at once, whatever the deadline: a player's own buffer covers the wait for one.
 CROWDED_LOAD, CROWDED_FRAMES = 0.7, 4  # Past that load buffers hardly grow, so a listener starts with this many frames.
@@ -56,6 +57,8 @@ class Scheduler:
         return Pace(fixed, each + prefill, HEAD_SHARE / self._steps, self._steps)
 
     def plan(self, sequences: list[Sequence], now: float) -> Prefill | Decode | None:
+        if any(each.job.buffered_seconds > GAVE_WAY and not each.job.listener for each in sequences):
+            self._listener_seen_at = now
         states = {each: state for each in sequences if (state := each.state) in self._batch_ran_at}
         if not states:
             return None
@@ -124,9 +127,8 @@ class Scheduler:
 
         if load(listeners) > 1:
             listeners.sort(key=lambda each: (not each.job.live, each.job.arrived))
-            del listeners[
-                bisect.bisect(range(len(listeners)), EASED_LOAD, key=lambda last: load(listeners[: last + 1])) :
-            ]
+            kept = bisect.bisect(range(len(listeners)), EASED_LOAD, key=lambda last: load(listeners[: last + 1]))
+            listeners = listeners[:kept]
         self._held, self._load, self._load_with_another = set(listeners), load(listeners), load(listeners, more=1)
 
     def _longest_step(self, now: float) -> float:
@@ -147,7 +149,7 @@ def note_audio(sequence: Sequence, seconds: float, now: float) -> None:
     sequence.underrun_at = max(now, sequence.underrun_at or now) + seconds / sequence.job.speed
 
 
-def hold_afresh(sequence: Sequence, buffered_seconds: float, now: float) -> None:
+def restart_deadline(sequence: Sequence, buffered_seconds: float, now: float) -> None:
     """It has become a listener's, so its deadline starts now, however long it has waited as batch work."""
     is_playing = buffered_seconds or sequence.underrun_at is not None
     sequence.served_at, sequence.underrun_at = now, now + buffered_seconds if is_playing else None

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from workerpool.messages import Accepted, Append, Cancel, Command, Event, Hold, Job, Pause, Ready
+from workerpool.messages import Accepted, Append, Cancel, Command, Event, Hold, Job, Measure, Pause, Ready
 from workerpool.settings import Settings
 
 HEARTBEAT_SECONDS = 0.25
@@ -21,7 +21,7 @@ class Report(Protocol):
 
 
 class Engine(Protocol):
-    """Whatever turns jobs into frames. Each job ends with Finished or Failed, unless it is cancelled."""
+    """Whatever turns jobs into frames. Each job ends with Finished, Failed or Refused, unless it is cancelled."""
 
     ready: Ready
 
@@ -39,6 +39,9 @@ class Engine(Protocol):
     def pause(self, job_id: int, paused: bool) -> None: ...
 
     def hold(self, change: Hold) -> None: ...
+
+    def measure(self) -> list[Event]:
+        """Time itself as at start-up, unless it has jobs."""
 
     def step(self) -> list[Event]:
         """One bounded piece of work."""
@@ -62,6 +65,8 @@ def serve(engine: Engine, settings: Settings, commands: queue.SimpleQueue[Comman
                     engine.pause(command.id, command.paused)
                 case Hold():
                     engine.hold(command)
+                case Measure():
+                    send(engine.measure())
         send(engine.step() if engine.busy else [])  # An empty list is a heartbeat.
 
 
