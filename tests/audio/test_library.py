@@ -261,3 +261,11 @@ def test_piper_does_not_list_a_bundled_name_that_it_would_refuse(library):
     library.add("rowan", sample(300), CONSENT)
     library.use(PIPER)
     assert [library.get(name).name for name in library.names_by_preference()] == ["hazel", "ivy", "oak"]
+
+
+def test_a_voices_digest_does_not_depend_on_the_decoders_last_bits(tmp_path, monkeypatch):
+    (tmp_path / "ann.flac").write_bytes(sample(200, "FLAC"))
+    here = VoiceLibrary(tmp_path).get("ann")
+    monkeypatch.setattr(cache, "load_sample", lambda data: np.nextafter(load_sample(data), np.float32(1)))
+    elsewhere = VoiceLibrary(tmp_path).get("ann")
+    assert (here.data != elsewhere.data, here.digest) == (True, elsewhere.digest)

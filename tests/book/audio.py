@@ -7,6 +7,8 @@ import numpy as np
 
 from tests.fixtures.readback.reader import read, text_of
 
+OPENING = "Every morning a small boat crosses the lake to the village."  # The first 4 s of each bundled voice.
+
 
 @dataclass
 class Heard:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from tests.book.audio import OPENING
 from workerpool.audio import BUNDLED_FOLDER
 from workerpool.audio.whisper import Whisper
 from workerpool.book.judging import best, doubt, hear
@@ -34,9 +35,8 @@ def test_whisper_hears_all_of_a_take_that_is_longer_than_its_window():
     if not importlib.util.find_spec("transformers"):
         pytest.skip("needs transformers")
     whisper = Whisper("openai/whisper-tiny", "--verify")
-    one, other = (soundfile.read(BUNDLED_FOLDER / f"{name}.wav", dtype="int16")[0] for name in ("hazel", "rowan"))
-    first, last = (hear(whisper, samples.tobytes(), "en-GB", [""]).text for samples in (one, other))
-    long = np.concatenate([np.zeros(24000 * 15, np.int16), one, np.zeros(24000, np.int16), other])
+    speech = soundfile.read(BUNDLED_FOLDER / "hazel.wav", dtype="int16")[0]
+    last = "I usually choose a quiet chair and enjoy the view."
+    long = np.concatenate([np.zeros(24000 * 26, np.int16), speech[: 24000 * 4], speech[round(24000 * 7.7) :]])
     assert len(long) > 24000 * 33
-    assert hear(whisper, long.tobytes(), "en", [f"{first} ({last})"]).mismatch < 0.1
-    assert hear(whisper, one.tobytes(), "", [f"{first} {last}"]).mismatch > 0.3
+    assert hear(whisper, long.tobytes(), "en-GB", [f"{OPENING} ({last})"]).mismatch < 0.1

@@ -1,6 +1,7 @@
 """Stored takes of real speech into finished files."""
 
 import contextlib
+import threading
 import tracemalloc
 
 import msgspec
@@ -10,6 +11,7 @@ import soundfile
 
 from tests.book.audio import listen, picture, rms_db
 from workerpool.audio import BUNDLED_FOLDER
+from workerpool.book import outputs
 from workerpool.book.document import Book, Chapter, Cover, Piece
 from workerpool.book.making import Kept
 from workerpool.book.outputs import Mp3Folder, OneFile
@@ -25,6 +27,7 @@ def master(form, path, chapters, cover=None, speed=1, only=None):
     piece, store = Piece("Words.", 0, 0.6), Store(path)
     book = Book("Tïtle", "Author", "", cover, [], [Chapter(title, [piece]) for title in chapters], [], [])
     with store.locked(), contextlib.closing(form(path, book, store, speed)) as output:
+        added = []
         for number, pieces in enumerate(chapters.values(), 1):
             kept = []
             for at, samples in enumerate(pieces):
@@ -32,8 +35,10 @@ def master(form, path, chapters, cover=None, speed=1, only=None):
                 store.add(record, 0, (samples * 32767).astype("<i2").tobytes(), 1, cut=False)
                 kept.append(Kept(piece, record.recipe, record.takes[0]))
             if number in (only or [number]):
-                for _ in output.add(number, kept):
-                    assert only or not path.exists()
+                added.append(output.add(number, kept))
+        for future in added:
+            future.result()
+        assert only or not path.exists()
         output.publish()
     return output
 
@@ -45,6 +50,28 @@ def test_loudness_is_even_and_a_takes_own_silence_adds_nothing_to_a_pause(tmp_pa
     assert np.ptp([rms_db(heard.between(each.start, each.end)) for each in placed]) < 0.5
     assert np.ptp([each.end - each.start for each in placed]) < 0.25
     assert placed[1].start - placed[0].end == pytest.approx(0.6)
+
+
+def test_chapters_are_mastered_side_by_side_and_join_in_order_at_their_times(tmp_path, monkeypatch):
+    encode, last_is_done = outputs._encode, threading.Event()
+
+    def first_ends_last(master, path, *rest):
+        assert path.stem != "1" or last_is_done.wait(30)
+        mastered = encode(master, path, *rest)
+        if path.stem == "12":
+            last_is_done.set()
+        return mastered
+
+    monkeypatch.setattr(outputs, "_encode", first_ends_last)
+    monkeypatch.setattr(outputs.os, "cpu_count", lambda: 2)
+    hums = {f"Hum {number}": [0.5 * np.sin(np.arange(2400 * number) / 10)] for number in range(1, 13)}
+    output = master(OneFile, tmp_path / "a.m4b", hums)
+    heard = listen(tmp_path / "a.m4b")
+    assert len(heard.samples) / heard.rate == pytest.approx(output.seconds, abs=0.001)
+    for number, ((title, start, end), placed) in enumerate(zip(heard.marks, output.placed, strict=True), 1):
+        first, last = start + np.flatnonzero(np.abs(heard.between(start, end)) > 0.05)[[0, -1]] / heard.rate
+        assert title == f"Hum {number}"
+        assert (first, last, last - first) == pytest.approx((placed.start, placed.end, number / 10), abs=0.005)
 
 
 def test_every_mp3_meets_the_rules_of_acx(tmp_path):

@@ -20,13 +20,15 @@ import pysubs2
 import pytest
 import soundfile
 
-from tests.book.audio import listen, picture
+from tests.book.audio import OPENING, listen, picture
 from tests.fixtures.readback.reader import text_of, voice_sample
 from tests.support import FIXTURES, READBACK, REALTIME_READBACK, REALTIME_VOICES, Daemon, until
+from workerpool.audio import BUNDLED_FOLDER
 from workerpool.book import making
 from workerpool.book.store import Store
-from workerpool.cli import main
-from workerpool.cli.book.engines import Local, Server
+from workerpool.cli import main, speaking
+from workerpool.cli.book import engines
+from workerpool.cli.book.engines import Server
 from workerpool.errors import EngineError, Unavailable
 
 BOOK = [sys.executable, "-m", "workerpool", "book"]
@@ -124,8 +126,8 @@ def book(daemon, capfd):
 def spoil(monkeypatch):
     """Passes the engine's real audio for a text through `change(pcm, attempt)`. Gives the requests for that text."""
 
-    def install(words, change, engine=Server):
-        speak, requests = engine.speak, []
+    def install(words, change):
+        speak, requests = Server.speak, []
 
         async def spoilt(self, options, write):
             if words not in options.text:
@@ -136,7 +138,7 @@ def spoil(monkeypatch):
             write(change(b"".join(chunks), len(requests)))
             return whole
 
-        monkeypatch.setattr(engine, "speak", spoilt)
+        monkeypatch.setattr(Server, "speak", spoilt)
         return requests
 
     return install
@@ -152,8 +154,8 @@ def record_of(words):
     return record
 
 
-def long_book(count):
-    paragraphs = [f"This is line {number} of a long tale." for number in range(count)]
+def long_book(count, line):
+    paragraphs = [line.format(number) for number in range(count)]
     Path("long.txt").write_text("\n\n".join(paragraphs))
     return " ".join(paragraphs)
 
@@ -196,10 +198,19 @@ def test_whatever_decides_the_audio_is_in_the_key_and_nothing_else(book):
     ]
 
 
-def test_a_servers_voices_and_lexicon_count_by_their_content(book, spoil, tmp_path):
+def test_a_servers_voices_and_lexicon_count_by_their_content(book, spoil, tmp_path, monkeypatch):
     def record(hz):
         soundfile.write("voices/new.wav", voice_sample(hz, seconds=1.5 + hz / 8000), 24000)
         Path("voices/new.wav").replace("voices/me.wav")
+
+    async def replaced_after_the_first_piece(self, options, preview=Server.preview, first=asyncio.Event()):  # noqa: B008
+        if "flew" in options.text:
+            await first.wait()
+            record(400)
+        shown = await preview(self, options)
+        if "gull" in options.text:
+            first.set()
+        return shown
 
     Path("voices").mkdir()
     Path("words.json").write_text('{"gull": "tern"}')
@@ -212,9 +223,38 @@ def test_a_servers_voices_and_lexicon_count_by_their_content(book, spoil, tmp_pa
         record(800)
         assert book("--voice", "me", source="one.txt", url=server.url).made == 1
         assert listen("out.m4b").runs == [(800, "A tern cried.")]
+        with monkeypatch.context() as patch:
+            patch.setattr(Server, "preview", replaced_after_the_first_piece)
+            Path("two.txt").write_text("A gull cried.\n\nIt flew.")
+            mixed = book("--voice", "me", source="two.txt", url=server.url)
+        assert (mixed.status, "changed during the run" in mixed.told) == (1, True)
         spoil("gull", lambda pcm, _: record(1600) or pcm)
         run = book("--voice", "me", "--seed", 1, source="one.txt", url=server.url)
     assert (run.status, "changed during the run" in run.told, len(takes())) == (1, True, 2)
+
+
+def test_a_run_waits_for_its_keys_limit_and_for_a_restart_but_not_for_ever(book, spoil, tones, monkeypatch):
+    def kill(pcm, _):
+        server.process.kill()
+        server.process.wait()
+        return pcm
+
+    def restart(pcm, attempt):
+        kill(pcm, attempt)
+        server.process = subprocess.Popen(server.process.args, stderr=subprocess.DEVNULL)
+        return pcm
+
+    monkeypatch.setattr(making, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(speaking, "RETRY_SECONDS", 0.1)
+    Path("keys.toml").write_text(f'[me]\nkey = "{"k" * 32}"\nconcurrent_requests = 1\n')
+    with Daemon("--voices", tones, "--voice", "a", "--api_keys", "keys.toml", compiled=False) as server:
+        spoil("gull", restart)
+        run = book("--api_key", "k" * 32, url=server.url)
+        assert (run.made, run.told.count("The server is away"), listen("out.m4b").text) == (5, 1, WHOLE)
+        monkeypatch.setattr(engines, "RESTART_SECONDS", 0)
+        spoil("sea", kill)
+        run = book("--api_key", "k" * 32, "--redo", "the sea", url=server.url)
+    assert (run.status, "did not come back" in run.told, listen("out.m4b").text) == (1, True, WHOLE)
 
 
 def signalled(daemon, number):
@@ -225,17 +265,14 @@ def signalled(daemon, number):
     return process.returncode
 
 
-def test_a_run_that_is_stopped_says_how_to_go_on(daemon, capfd):
-    long_book(200)
+def test_after_a_stop_or_a_kill_the_same_command_goes_on(book, daemon, capfd):
+    text = long_book(40, "Go {}.")
     assert (signalled(daemon, signal.SIGTERM), Path("out.m4b").exists()) == (143, False)
     assert ("same command goes on" in capfd.readouterr().err, Path("out.m4b.work/partial").exists()) == (True, False)
-
-
-def test_after_a_kill_the_same_command_goes_on(book, daemon):
-    text = long_book(36)
+    shutil.rmtree("out.m4b.work")
     assert (signalled(daemon, signal.SIGKILL), Path("out.m4b").exists()) == (-9, False)
     done = len(list(Path("out.m4b.work/pieces").glob("*.json")))
-    assert (0 < done < 36, book(source="long.txt").made) == (True, 36 - done)
+    assert (0 < done < 40, book(source="long.txt").made) == (True, 40 - done)
     assert listen("out.m4b").text == text
 
 
@@ -255,7 +292,7 @@ def test_enough_batch_work_is_in_flight_to_fill_the_batch(book, monkeypatch):
             flying.remove(options)
 
     monkeypatch.setattr(Server, "speak", counted)
-    Path("long.txt").write_text("\n\n".join(f"Go {number}." for number in range(36)))
+    long_book(36, "Go {}.")
     assert (book(source="long.txt").made, max(most)) == (36, 2 * 16)
 
 
@@ -296,20 +333,16 @@ def test_a_take_that_runs_away_is_stopped_and_listed(book, tones):
 
 
 def test_verify_replaces_a_take_of_the_right_length_with_the_wrong_words(book, spoil):
-    for extra in "piper", "transformers":
-        if not importlib.util.find_spec(extra):
-            pytest.skip(f"needs {extra}")
-    Path("one.txt").write_text("The train to the coast leaves early in the morning.")
-    spoil("train", lambda pcm, attempt: pcm if attempt > 1 else pcm[len(pcm) // 4 * 2 :] * 2, Local)
-    assert (book("--model", "piper", source="one.txt", url=None).made, len(takes())) == (1, 1)
-    run = book("--model", "piper", "--verify", "--whisper", "openai/whisper-tiny", source="one.txt", url=None)
-    first, *_, last = (take["heard"] for take in json.loads(record_of("train").read_text())["takes"])
-    assert (run.made, "Doubtful" in run.told, first["mismatch"] > 0.1, "train" in last["text"]) == (
-        1,
-        False,
-        True,
-        True,
-    )
+    if not importlib.util.find_spec("transformers"):
+        pytest.skip("needs transformers")
+    speech = soundfile.read(BUNDLED_FOLDER / "hazel.wav", dtype="int16")[0]
+    Path("one.txt").write_text(OPENING)
+    size = 4 * 24000
+    spoil(OPENING, lambda _, attempt: (speech[-size:] if attempt == 1 else speech[:size]).tobytes())
+    assert (book(source="one.txt").made, len(takes())) == (1, 1)
+    run = book("--verify", "--whisper", "openai/whisper-tiny", source="one.txt")
+    wrong, right = (take["heard"]["mismatch"] for take in json.loads(record_of(OPENING).read_text())["takes"])
+    assert (run.made, "Doubtful" in run.told, wrong > 0.3, right) == (1, False, True, 0)
 
 
 def test_a_piece_that_cannot_be_spoken_keeps_the_older_file_and_lets_the_others_finish(book, spoil, monkeypatch):
@@ -351,6 +384,12 @@ def test_a_full_disk_is_one_clear_error_and_loses_nothing(book, daemon, most_byt
     )
     assert (Path("out.m4b").read_bytes(), "Traceback" in done.stderr) == (b"older", False)
     assert (book().status, listen("out.m4b").text) == (0, WHOLE)
+
+
+def test_a_book_too_long_for_an_m4b_is_refused_before_it_is_spoken(book):
+    Path("slow.txt").write_text("".join(f"Speaker 1: Go {number}. {'[pause 30s] ' * 100}\n\n" for number in range(80)))
+    run = book("--speed", 0.25, source="slow.txt")
+    assert (run.status, "an M4B holds 250" in run.told, Path("out.m4b.work").exists()) == (2, True, False)
 
 
 def test_a_second_run_at_the_same_time_is_refused(book):
@@ -419,7 +458,7 @@ def test_a_dry_run_lists_the_book_and_needs_no_model(book):
 
 
 def test_a_terminal_shows_progress_and_a_dry_run_then_knows_the_speed(book, daemon):
-    long_book(20)
+    long_book(20, "This is line {} of a long tale.")
     ours, theirs = pty.openpty()
     command, shown = [*BOOK, "long.txt", "-o", "out.m4b", "--url", daemon.url], b""
     with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "100"}):

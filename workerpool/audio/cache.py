@@ -127,4 +127,6 @@ def _read(file: Path) -> bytes:
 
 def _recording(name: str, data: bytes, bundled: bool) -> Voice:
     samples = load_sample(data).tobytes()
-    return Voice(name, hashlib.sha256(samples).hexdigest(), samples, -(-len(samples) // (4 * FRAME_SAMPLES)), bundled)
+    # Books store their takes under the digest, and a decoder's last bits vary with the CPU and FFmpeg's version.
+    digest = hashlib.sha256(data if needs_decoder(data) else samples).hexdigest()
+    return Voice(name, digest, samples, -(-len(samples) // (4 * FRAME_SAMPLES)), bundled)

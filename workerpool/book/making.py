@@ -3,9 +3,9 @@
 import asyncio
 import collections
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import msgspec
 
@@ -13,16 +13,18 @@ from workerpool.audio.whisper import Whisper
 from workerpool.book import judging
 from workerpool.book.document import Chapter, Piece
 from workerpool.book.levels import trimmed
-from workerpool.book.recipes import Engine, Recipes
+from workerpool.book.recipes import CHANGED, Engine, Recipes
 from workerpool.book.store import Recipe, Record, Store, Take
-from workerpool.errors import EngineError, InvalidRequest, TTSError
+from workerpool.errors import EngineError, InvalidRequest, SetupError, TTSError
 from workerpool.options import SEEDS, Options
 from workerpool.units import SAMPLE_BYTES, SAMPLE_RATE
 
 MOST_TAKES = 3
-MOST_WAITING = 32  # They refill the batch at once, and leave most of a server's queue to other callers.
+MOST_WAITING = 32  # Requests beyond the batch: enough to refill it, with most of a server's queue left to others.
 MOST_UNSPOKEN = 20  # Past this, the fault is not in the pieces.
 RETRY_SECONDS = (1, 5)  # After a lost worker or connection.
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,11 +78,11 @@ class Maker:
 
     async def _piece(self, piece: Piece, *, redo: bool) -> Kept | None:
         request = self._recipes.request(piece)
-        recipe = await self._recipes.recipe(request)
+        recipe = await self._retrying(self._recipes.recipe, request)
         async with self._in_use.setdefault(recipe.key, asyncio.Lock()):
             record = self._store.record(recipe)
             if redo and recipe.key not in self.made and record.takes:
-                record.first = max(take.number for take in record.takes) + 1
+                record.first = max(record.first, *(take.number + 1 for take in record.takes))
                 await asyncio.to_thread(self._store.save, record)
             seconds, problem = 0.0, "Each take is silent. Try --redo, or reword it."
             for number in range(record.first, record.first + MOST_TAKES):
@@ -117,10 +119,12 @@ class Maker:
         """Adds a take to the record, and returns the seconds of audio that were made."""
         recipe = record.recipe
         seed, limit = (recipe.seed + number) % SEEDS, judging.longest_seconds(recipe.text)
-        pcm, whole = await self._speak(msgspec.structs.replace(request, seed=seed, max_seconds=limit, stream=True))
-        # Or a take in the new voice would be stored as one in the old.
-        if await self._recipes.recipe(request) != recipe:
-            raise TTSError("The voice, the model or the server's settings changed during the run.")
+        pcm, whole = await self._retrying(
+            self._speak, msgspec.structs.replace(request, seed=seed, max_seconds=limit, stream=True)
+        )
+        # If the voice or the model was replaced meanwhile, this take must not be stored under the old one's key.
+        if await self._retrying(self._recipes.recipe, request) != recipe:
+            raise TTSError(CHANGED)
         await asyncio.to_thread(lambda: self._store.add(record, number, pcm, _seconds(trimmed(pcm)), cut=not whole))
         self.made.add(recipe.key)
         return _seconds(pcm)
@@ -132,17 +136,23 @@ class Maker:
             chunks.append(pcm)
             self._watcher.audio_made(_seconds(pcm))
 
-        waits = list(RETRY_SECONDS)
-        while True:
+        try:
+            whole = await self._engine.speak(request, write)
+        except TTSError:
+            self._watcher.audio_made(-sum(map(_seconds, chunks)))
+            raise
+        return b"".join(chunks), whole
+
+    async def _retrying(self, call: Callable[[Options], Awaitable[T]], request: Options) -> T:
+        for seconds in RETRY_SECONDS:
             try:
-                whole = await self._engine.speak(request, write)
-                return b"".join(chunks), whole
+                return await call(request)
             except TTSError as error:
-                self._watcher.audio_made(-sum(map(_seconds, chunks)))
-                if not error.retryable or not waits:
+                if not error.retryable and not isinstance(error, SetupError):  # As when the server cannot be reached.
                     raise
-            chunks.clear()
-            await asyncio.sleep(waits.pop(0))
+            await asyncio.sleep(seconds)
+            await self._engine.wait_until_back()
+        return await call(request)
 
 
 def _seconds(pcm: bytes) -> float:

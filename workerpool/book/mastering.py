@@ -1,7 +1,9 @@
 """A chapter's takes and pauses as one recording, at an even level. Only one piece is in memory at a time."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from typing import NamedTuple
 
 import av
@@ -31,18 +33,17 @@ class Span(NamedTuple):
 
 
 class Master:
-    def __init__(self, store: Store, kept: Sequence[Kept], speed: float, rate: int) -> None:
+    def __init__(self, store: Store, kept: Sequence[Kept], speed: float, rate: int, stop: threading.Event) -> None:
         self.spans: list[Span] = []  # Of the pieces rendered so far.
         self._store, self._kept, self._speed, self._rate = store, kept, speed, rate
-        self._speech_db = SPEECH_DB
+        self._speech_db, self._stop = SPEECH_DB, stop
 
-    def fit_to_acx(self) -> Iterator[None]:
-        """Moves the level if ACX would refuse it, as it would a lone heading between two pauses. Yields as it works."""
+    def fit_to_acx(self) -> None:
+        """Moves the level if ACX would refuse it, as it would a lone heading between two pauses."""
         for _ in range(_MOST_FITTINGS):
             energy, count = 0.0, 0
             for samples in self.render():
                 energy, count = energy + float(np.square(samples).sum()), count + len(samples)
-                yield
             level, (low, high) = decibels(energy / count), ACX_DB
             if low <= level <= high:
                 return
@@ -61,6 +62,8 @@ class Master:
         try:
             position = 0
             for samples in self._parts():
+                if self._stop.is_set():
+                    raise CancelledError
                 graph.push(float_frame(samples, SAMPLE_RATE, position))
                 position += len(samples)
                 yield from _ready(graph)

@@ -9,10 +9,12 @@ import regex
 
 from workerpool.book.document import Book, Piece
 from workerpool.book.store import Recipe
-from workerpool.errors import STILL_LOADING, InvalidRequest, Unavailable
+from workerpool.errors import STILL_LOADING, InvalidRequest, TTSError, Unavailable
 from workerpool.options import Options
-from workerpool.pool.preview import Preview
+from workerpool.pool.preview import Preview, PreviewModel
 from workerpool.text.script import MAX_SPEAKERS
+
+CHANGED = "The voice, the model or the server's settings changed during the run."
 
 _NOT_A_LETTER = regex.compile(r"[^\p{L}\p{N}]+")
 
@@ -27,6 +29,9 @@ class Engine(Protocol):
 
     async def speak(self, options: Options, write: Callable[[bytes], None]) -> bool:
         """Hands over PCM as it is made. False if the speech was cut at its length limit."""
+
+    async def wait_until_back(self) -> None:
+        """After an error that a restart would explain. Raises if the engine stays away."""
 
 
 async def cast(book: Book, engine: Engine, options: Options) -> list[str]:
@@ -52,12 +57,14 @@ class Recipes:
     def __init__(self, engine: Engine, options: Options, voices: list[str]) -> None:
         self._engine, self._voices = engine, voices
         self._options = msgspec.structs.replace(options, normalize=False, format="pcm", speed=1.0, priority="batch")
+        self._model: PreviewModel | None = None
+        self._digests: dict[str | None, str] = {}  # Of the voices, by name.
         self._entries = [(_letters(word), word, said) for word, said in (options.lexicon or {}).items()]
 
     def request(self, piece: Piece) -> Options:
-        """It has a label, so that nothing in its text is taken for one.
+        """The text gets a speaker's label, so that its own first words are never taken for one.
 
-        A large lexicon is slow to check, so it has only the entries that might match.
+        A large lexicon is slow to check, so only the entries that might match are sent.
         """
         letters = _letters(piece.text)
         lexicon = {word: said for wanted, word, said in self._entries if wanted in letters}
@@ -65,10 +72,16 @@ class Recipes:
         return msgspec.structs.replace(self._options, text=f"Speaker 1: {piece.text}", voice=voice, lexicon=lexicon)
 
     async def recipe(self, request: Options) -> Recipe:
-        """Only the engine knows its voices, its weights, its defaults and its own lexicon."""
+        """Only the engine knows its voices, its weights, its defaults and its own lexicon.
+
+        Raises if a voice or the model is not what it was for an earlier piece, since a book must not mix them.
+        """
         preview = await self._engine.preview(request)
         if not (model := preview.model) or not (voice := preview.turns[0].voice_digest):
             raise Unavailable(f"{STILL_LOADING} If this stays so, the server's release is too old for books.")
+        self._model = self._model or model
+        if model != self._model or voice != self._digests.setdefault(preview.turns[0].voice, voice):
+            raise TTSError(CHANGED, retryable=False)
         text = " ".join(turn.text for turn in preview.turns)
         return Recipe(text, voice, model.digest, request.seed, model.cfg_scale, model.ddpm_steps, request.solver)
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import io
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import cast
@@ -30,6 +31,7 @@ class Kind:
 
 # FFmpeg's usual AAC coder takes three times as long, and a GPU would wait for it.
 M4B = Kind("mp4", "aac", SAMPLE_RATE, 64_000, {"brand": "M4B ", "movflags": "+faststart"}, {"aac_coder": "fast"})
+AAC = replace(M4B, container="adts", muxing={})  # One chapter, before it joins an M4B.
 ACX_MP3 = Kind("mp3", "libmp3lame", 44_100, 192_000, {"id3v2_version": "3"}, {})  # Windows reads no later tags.
 
 
@@ -56,6 +58,18 @@ class TaggedFile:
     def write(self, samples: Samples) -> None:
         self._container.mux(self._stream.encode(float_frame(samples, self._rate, self.samples)))
         self.samples += len(samples)
+
+    def append_aac(self, path: Path) -> None:
+        """Copies the packets of an `AAC` file that starts in silence. Its first packet is only the encoder's delay."""
+        self._container.start_encoding()
+        length, unit = self._stream.codec_context.frame_size, Fraction(1, self._rate)
+        with av.open(f"file:{path}", "r", "aac") as source:
+            for packet in itertools.islice(source.demux(), 1, None):
+                if packet.size:
+                    packet.stream, packet.time_base = self._stream, unit
+                    packet.pts, packet.dts, packet.duration = self.samples, self.samples, length
+                    self._container.mux_one(packet)
+                    self.samples += length
 
     def finish(self, chapters: Sequence[tuple[str, int]] = ()) -> None:
         """Each chapter is its title and its first sample."""

@@ -183,3 +183,28 @@ def test_a_damaged_byte_gives_the_same_words_or_a_refusal():
         damaged[rng.randrange(len(whole))] ^= 1 << rng.randrange(8)
         with contextlib.suppress(InvalidRequest):
             assert texts(read(bytes(damaged), name="book.epub")) == ["Rain fell."]
+
+
+@pytest.mark.parametrize(
+    ("heading", "said"),
+    [
+        ("<span>Chapter 1</span><span>The Sea</span>", "Chapter 1. The Sea."),
+        ("<span>ONE</span><span>THE SEA</span>", "ONE THE SEA."),
+        ("<span>C</span><span>OAST</span>", "COAST."),
+        ("CHAPTER I<span>II</span>", "Chapter 3."),
+    ],
+)
+def test_a_headings_number_does_not_run_into_its_title(heading, said):
+    assert texts(read_epub({"a.xhtml": f"<h1>{heading}</h1><p>Rain fell.</p>"})) == [said, "Rain fell."]
+
+
+def test_pages_that_only_the_contents_name_as_contents_or_copyright_are_not_spoken():
+    pages = {
+        "c.xhtml": "<p>© 2020 Ann Lee. All rights reserved.</p>",
+        "t.xhtml": '<p><a href="a.xhtml">Rain</a></p><p><a href="b.xhtml">Copyright</a></p>',
+        "a.xhtml": "<p>Rain fell.</p>",
+        "b.xhtml": "<p>The law is old.</p>",
+    }
+    book = read_epub(pages, list(zip(["Copyright", "Contents", "Rain", "Copyright"], pages, strict=True)))
+    assert outline(book) == {"Rain": ["Rain fell."], "Copyright": ["The law is old."]}
+    assert skipped(book) == {"licence and imprint": 1, "contents list": 1}

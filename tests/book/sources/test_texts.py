@@ -235,3 +235,26 @@ def test_a_label_quoted_in_prose_changes_no_voice(voice, quoted, said):
     book = read(f"She read it.\n\n{quoted}\n\nShe left.\n\nIt rained.", voice)
     assert heard(book) == [("a", text) for text in ["She read it.", *said, "She left.", "It rained."]]
     assert max(piece.pause for piece in pieces(book)) < 5
+
+
+@pytest.mark.parametrize(
+    ("headings", "wanted"),
+    [
+        (["One", "Two"], ["One", "Two"]),
+        (["=== Chapter 1 ===", "=== Chapter 2 ==="], ["Chapter 1", "Chapter 2"]),
+        (["Ch. 1 - Rain", "Ch. 2 - Sun"], ["Chapter 1. Rain", "Chapter 2. Sun"]),
+        (
+            ["Chapter One Hundred", "Chapter One Hundred and One"],
+            ["Chapter One Hundred", "Chapter One Hundred and One"],
+        ),
+        (["One.", "Two."], ["book"]),
+        (["One", "Seven"], ["book"]),
+    ],
+)
+def test_headings_as_writers_type_them(headings, wanted):
+    assert titles(read("".join(f"{heading}\n\nIt fell, and fell.\n\n" for heading in headings))) == wanted
+
+
+def test_front_matter_may_have_capitals():
+    book = read("---\nTitle: Tide\nAuthor: Ann\n---\n\nIt fell.", name="book.md")
+    assert (book.title, book.author, texts(book)) == ("Tide", "Ann", ["It fell."])

@@ -46,6 +46,9 @@ def remove_contents(book: Manuscript) -> Counter[str]:
 def _list_at(blocks: list[Block], start: int, last_seen: dict[_Key, int]) -> tuple[int, list[_Key] | None]:
     """The end and the entries of a list that starts here. With no list, where to look next, and None."""
     title = _TITLE.match(blocks[start].text) if blocks[start].kind is not Kind.CHAPTER else None
+    is_named_so = start > 0 and blocks[start - 1].kind is Kind.CHAPTER and _TITLE.fullmatch(blocks[start - 1].text)
+    if is_named_so and blocks[start].is_link:  # An EPUB's own page of contents, with no heading in it.
+        return next((at for at in range(start, len(blocks)) if not blocks[at].is_link), len(blocks)), []
     first_line = blocks[start].text.lstrip().partition("\n")[0]
     if not title and not (blocks[start].is_link or is_chapter(first_line) or is_part(first_line)):
         return start + 1, None

@@ -22,6 +22,9 @@ _FONT_OBFUSCATION = {"http://www.idpf.org/2008/embedding", "http://ns.adobe.com/
 _PICTURE_TYPES = {b"\xff\xd8\xff": "image/jpeg", b"\x89PNG": "image/png"}
 _WHOLE_PAGES = Reason.LICENCE, Reason.CONTENTS
 _SECTION_NUMBER = re.compile(r"\d+\.\d")
+_COPYRIGHT_TITLES = {"copyright", "copyrightpage", "copyrightnotice", "imprint", "colophon"}
+_COPYRIGHT_WORDS = re.compile(r"©|\bISBN\b|rights\s+reserved", re.IGNORECASE)
+_MAX_COPYRIGHT_CHARS = 4000
 
 
 class _Entry(NamedTuple):
@@ -78,6 +81,9 @@ def _read_listed(book: Manuscript, page: BeautifulSoup, entries: list[_Entry]) -
     book.blocks += (Block(Kind.CHAPTER, entry.title) for entry in at_top)
     start = len(book.blocks)
     read_page(book, page, {entry.anchor: entry.title for entry in chapters})
+    if len(entries) == len(at_top) == 1 and _is_copyright_page(entries[0].title, book.blocks[start:]):
+        book.skip_blocks(Reason.LICENCE, book.blocks[start:])
+        del book.blocks[start:]
     has_text = any(block.kind is not Kind.CHAPTER for block in book.blocks[top:])
     if not has_text and skipped != [book.skipped.get(reason) for reason in _WHOLE_PAGES]:
         del book.blocks[top:]  # Or the next file would be the chapter "Imprint".
@@ -92,6 +98,14 @@ def _read_listed(book: Manuscript, page: BeautifulSoup, entries: list[_Entry]) -
     opens_chapter = start > 0 and book.blocks[start - 1].kind is Kind.CHAPTER
     if not entries and not opens_chapter and start < len(book.blocks) and book.blocks[start].level in (1, 2):
         book.blocks.insert(start, Block(Kind.CHAPTER, book.blocks[start].text))
+
+
+def _is_copyright_page(title: str, blocks: list[Block]) -> bool:
+    """Most books mark it only by its name in the contents. A chapter about copyright is longer."""
+    if title_key(title) not in _COPYRIGHT_TITLES:
+        return False
+    text = " ".join(block.text for block in blocks)
+    return len(text) <= _MAX_COPYRIGHT_CHARS and _COPYRIGHT_WORDS.search(text) is not None
 
 
 def _refuse_drm(archive: Archive) -> None:

@@ -9,7 +9,7 @@ from workerpool.text.cleaning import has_words
 MAX_HEADING_CHARS = 400
 
 _PART = "part|book|volume|vol|act|partie|livre|tome|teil|buch|parte|libro|часть|книга"
-_CHAPTER = "chapter|chap|canto|stave|letter|scene|episode|chapitre|kapitel|cap[ií]tulo|capitolo|hoofdstuk|глава"
+_CHAPTER = "chapter|chap|ch|canto|stave|letter|scene|episode|chapitre|kapitel|cap[ií]tulo|capitolo|hoofdstuk|глава"
 _ONES = (
     "one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
     "eighteen nineteen"
@@ -21,10 +21,12 @@ _ORDINALS = (
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _WORD_VALUES = {word: value for words in (_ONES, _ORDINALS) for value, word in enumerate(words.split(), 1)}
 _WORD_VALUES |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
+_FRAME = " \t\n_*=~"  # As in `=== Chapter 1 ===`.
 _ROMAN_VALUES = {"i": 1, "v": 5, "x": 10, "l": 50, "c": 100, "d": 500, "m": 1000}
 
 _ROMAN = r"(?=[IVXLC])C{0,3}(?:XC|XL|L?X{0,3})(?:IX|IV|V?I{0,3})(?<=[IVXLC])"
-_SPELT = rf"(?i:(?:the\s)?(?:(?:{_TENS.replace(' ', '|')})[\s-])?(?:{'|'.join(_WORD_VALUES)}))"
+_UNDER_100 = rf"(?:(?:{_TENS.replace(' ', '|')})[\s-])?(?:{'|'.join(_WORD_VALUES)})"
+_SPELT = rf"(?i:(?:the\s)?(?:one[\s-]hundred(?:(?:\sand)?[\s-]{_UNDER_100})?|{_UNDER_100}))"
 _NUMBERED = regex.compile(
     rf"""
     (?: (?P<word> (?P<part>(?i:{_PART})) | (?i:{_CHAPTER}) ) \.? \s++
@@ -32,6 +34,7 @@ _NUMBERED = regex.compile(
         (?: \s*+ (?:[.:\u2013—]|-(?!\w)|--)++ \s*+ | \s*+ $ | ,? \s++ (?!\p{{Ll}}) )
       | (?P<number> \d{{1,3}} | (?P<roman>{_ROMAN}) ) (?!\.\d)
         (?: [ ]*+ (?:[.:\u2013—\n]|-(?!\w)|--|[ ](?<=[ ][ ]))++ \s*+ | \s*+ $ | (?<=[ ]) [ ] | [ ]{{2,}}+ )
+      | (?P<number> (?=\p{{Lu}}) (?!(?i:the)\s) {_SPELT} ) $
       | (?P<han> 第 (?P<number>[\d〇零一二两三四五六七八九十百千]{{1,8}}) (?:[章回]|(?P<part>[卷部])) )
         (?:[\s:\uff1a]++|$)
     ) (?P<title>.*)""",  # noqa: RUF001
@@ -56,7 +59,7 @@ class Numbered(NamedTuple):
 
 
 def numbered(text: str) -> Numbered | None:
-    found = _NUMBERED.match(text.strip(" \t\n_*")) if len(text) <= MAX_HEADING_CHARS else None
+    found = _NUMBERED.match(text.strip(_FRAME)) if len(text) <= MAX_HEADING_CHARS else None
     if not found:
         return None
     title = found["title"] if has_words(found["title"]) else ""
@@ -69,7 +72,7 @@ def numbered(text: str) -> Numbered | None:
 
 def is_named_section(text: str) -> bool:
     """Such as `Epilogue`."""
-    return _NAMED.match(text.strip(" \t\n_*")) is not None
+    return _NAMED.match(text.strip(_FRAME)) is not None
 
 
 def is_part(text: str) -> bool:
@@ -96,7 +99,7 @@ def in_words(text: str, numerals: set[int], bare_word: str = "") -> str:
     heading = numbered(text)
     if not heading or not heading.number or not (heading.word or (heading.is_roman and heading.value in numerals)):
         return text
-    word = heading.word.capitalize() or ("" if heading.title else bare_word)
+    word = regex.sub("^Ch(ap)?$", "Chapter", heading.word.capitalize()) or ("" if heading.title else bare_word)
     start = f"{word} {heading.number}".strip()
     if not heading.title:
         return start
@@ -110,4 +113,5 @@ def _value(number: str, is_roman: bool) -> int:
         return sum(-value if value < after else value for value, after in zip(values, [*values[1:], 0], strict=True))
     if number.isdecimal():
         return int(number)
-    return sum(_WORD_VALUES.get(word, 0) for word in regex.split(r"[\s-]", number))
+    _, hundred, rest = number.rpartition("hundred")
+    return 100 * bool(hundred) + sum(_WORD_VALUES.get(word, 0) for word in regex.split(r"[\s-]", rest))

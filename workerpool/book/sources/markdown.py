@@ -9,8 +9,10 @@ from workerpool.text.markup import without_markup
 
 HEADING = regex.compile(r"^ {0,3}(?P<marks>#{1,6})[ \t]++(?P<text>.*)", regex.MULTILINE)
 
-_FRONT_MATTER = regex.compile(r"---[ ]*\n(?=[a-z][\w-]*:)(?:(?:[\w-]+:|[ #]|- ).*\n|\n){1,200}?(?:---|\.\.\.)[ ]*\n")
-_FIELD = regex.compile(r"^(title|author|lang)(?:uage)?:(?:[ ]*\n[ ]*-)?[ ]*(.+)", regex.MULTILINE)
+_FRONT_MATTER = regex.compile(
+    r"---[ ]*\n(?=[a-z][\w-]*:|Title:)(?:(?:[\w-]+:|[ #]|- ).*\n|\n){1,200}?(?:---|\.\.\.)[ ]*\n"
+)
+_FIELD = regex.compile(r"^(title|author|lang)(?:uage)?:(?:[ ]*\n[ ]*-)?[ ]*(.+)", regex.MULTILINE | regex.IGNORECASE)
 _UNDERLINE = regex.compile(r" {0,3}(?:={3,}|-{3,})\s*")
 _RULE = regex.compile(r"\s*+(?:[-*_#~⁂•]\s*+){3,}+|\s*+[#⁂]\s*+")
 _FENCE = regex.compile(r"^ {0,3}(```|~~~).*\n(?:.*\n)*? {0,3}\1.*", regex.MULTILINE)
@@ -27,7 +29,7 @@ _ADDRESS = regex.compile(r"(?<=\]\()(?:\w{2,20}://|[#/])[^\s()]*+|(?<=^\[[^\[\]\
 def read_markdown(text: str, voices: Voices) -> Manuscript:
     book = Manuscript(Markup.MARKDOWN)
     if front := _FRONT_MATTER.match(text):
-        fields = {name: value.strip(" \"'[]") for name, value in _FIELD.findall(front[0])}
+        fields = {name.lower(): value.strip(" \"'[]") for name, value in _FIELD.findall(front[0])}
         book.title, book.author, book.language = (fields.get(name, "") for name in ("title", "author", "lang"))
         book.skip(Reason.HIDDEN, front[0].strip("-.\n "))
         text = text[front.end() :]

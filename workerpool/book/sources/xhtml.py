@@ -7,6 +7,7 @@ import regex
 from bs4 import BeautifulSoup, ParserRejectedMarkup, Tag, UnusualUsageWarning
 from bs4.element import CData, NavigableString
 
+from workerpool.book.sources.headings import numbered
 from workerpool.book.sources.manuscript import Block, Kind, Manuscript, Reason
 from workerpool.errors import InvalidRequest
 from workerpool.text.cleaning import has_words, visible
@@ -21,13 +22,14 @@ _STANZA = {"stanza", "linegroup", "lg", "verse-group"}
 _SCENE_BREAK = {"scenebreak", "scene-break", "space-break", "spacebreak", "section-break"}
 _BY_MEANING = dict.fromkeys(("imprint", "colophon", "copyright-page"), Reason.LICENCE)
 _BY_MEANING |= dict.fromkeys(("toc", "landmarks", "page-list", "pagelist", "loi", "lot"), Reason.CONTENTS)
-# These are believed only of a few characters: a careless book wraps whole paragraphs in them.
+# These count only on an element of a few characters, since some books wrap whole paragraphs in them.
 _MARKS = dict.fromkeys(("pagebreak", "pagenum", "pageno", "page-number", "x-ebookmaker-pageno"), Reason.PAGE_NUMBER)
 _MARKS |= dict.fromkeys(("lnum", "linenum", "lineno", "line-number"), Reason.LINE_NUMBER)
 _MARKS |= dict.fromkeys(("noteref", "backlink", "fnanchor", "footnote-ref", "footnote-back"), Reason.NOTE_MARK)
 _MARK = regex.compile(r"\W*+(?:(?i:p|pg|page|note)\W*+)?(?:\d{1,5}[a-z]?|(?i:[ivxlc]{1,7})|\p{L})?[\W\ufe0e]*+")
 _SIGN = regex.compile(r"\[\w{1,3}\]|[*†‡§↩↑\ufe0e\ufe0f]{1,4}")
 _NUMBER = regex.compile(r"[\[(]?\d{1,3}[\])]?")
+_TITLE_START = regex.compile(r"(?![IVXLC]+$)\p{Lu}")
 _SPACES = regex.compile(r"\s+")
 _NOT_DISPLAYED = regex.compile(r"display\s*:\s*none")
 
@@ -158,12 +160,20 @@ class _PageReader:
                 self._book.blocks.append(Block(Kind.SCENE_BREAK))
         elif _is_inner_link(tag):
             self._links += step
-        elif opens and name == "br":
+        elif opens and (name == "br" or (name == "span" and self._level and self._starts_a_line(tag))):
             self._parts.append("\n")
         elif opens and name in ("td", "th"):
             self._parts.append(", " if self._last_character().isalnum() else " ")
         elif opens and name == "sup" and self._last_character().isdigit() and tag.get_text()[-1:].isdigit():
             self._parts.append("^")  # Ten cubed is not 103.
+
+    def _starts_a_line(self, span: Tag) -> bool:
+        """In a heading, a style sheet often puts the number and the title on two lines, with no space between them."""
+        before = "".join(self._parts).lstrip()
+        number = numbered(before) if before[-1:].isalnum() else None
+        # A lone `I` or `C` may be a large first letter.
+        is_whole = number is not None and not number.title and (len(before) > 1 or before.isdigit())
+        return is_whole and _TITLE_START.match(span.get_text()) is not None
 
     def _add_text(self, text: str) -> None:
         self._parts.append(text if self._preformatted else _SPACES.sub(" ", text))

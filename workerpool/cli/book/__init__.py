@@ -14,7 +14,7 @@ from msgspec import Meta
 from workerpool.audio.whisper import Whisper
 from workerpool.book.choosing import chapter_numbers, pieces_holding
 from workerpool.book.document import Book
-from workerpool.book.outputs import Mp3Folder, OneFile, Output
+from workerpool.book.outputs import MAX_M4B_HOURS, Mp3Folder, OneFile, Output
 from workerpool.book.sources import read_book
 from workerpool.book.store import Store
 from workerpool.book.tagged import is_usable
@@ -83,6 +83,11 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     path, form = target
+    if form is OneFile and (hours := report.length(chapters, options.speed) / 3600) > MAX_M4B_HOURS:
+        raise SetupError(
+            f"This is about {hours:,.0f} hours, and an M4B holds {MAX_M4B_HOURS}; "
+            "make it in volumes with --chapters, or as mp3s with `-o folder/`."
+        )
     store, progress = Store(path), BookProgress(report.speech_seconds(chapters))
     whisper = Whisper(flags.whisper, "--verify") if flags.verify else None
     job = Job(book, numbers, redo, options, engine, whisper, store, progress)

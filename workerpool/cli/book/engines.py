@@ -2,19 +2,24 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
+from workerpool.cli.output import tell
 from workerpool.cli.remote import Busy, Remote
 from workerpool.cli.speaking import RETRY_SECONDS, Write, running, speak_here, speak_there
+from workerpool.errors import TTSError
 from workerpool.messages import USUAL_BATCH
 from workerpool.options import Options
 from workerpool.pool import Pool
 from workerpool.pool.preview import Preview
 
-Tell = Callable[[str], None]
+RESTART_SECONDS = 600  # How long a run waits for a server that has gone away.
+
+Show = Callable[[str], None]
 
 
 class _Worker(msgspec.Struct):
@@ -38,8 +43,8 @@ class _Health(msgspec.Struct):
 class Local:
     pool: Pool
 
-    def ready(self, options: Options, tell: Tell) -> contextlib.AbstractAsyncContextManager[None]:
-        return running(self.pool, options, tell)
+    def ready(self, options: Options, show: Show) -> contextlib.AbstractAsyncContextManager[None]:
+        return running(self.pool, options, show)
 
     async def batch(self) -> int:
         return msgspec.convert(self.pool.health(), _Health, from_attributes=True).batch
@@ -50,15 +55,19 @@ class Local:
     async def speak(self, options: Options, write: Write) -> bool:
         return (await speak_here(self.pool, options, write)).ending == "stop"
 
+    async def wait_until_back(self) -> None:
+        """The pool restarts its own workers, and keeps requests in its queue meanwhile."""
+
 
 @dataclass
 class Server:
     remote: Remote
+    _waiting: asyncio.Lock = field(default_factory=asyncio.Lock)  # One piece polls for all.
 
     @contextlib.asynccontextmanager
-    async def ready(self, options: Options, tell: Tell) -> AsyncIterator[None]:
+    async def ready(self, options: Options, show: Show) -> AsyncIterator[None]:
         while (await self._health()).status == "loading":
-            tell("the server is loading")
+            show("the server is loading")
             await asyncio.sleep(RETRY_SECONDS)
         yield
 
@@ -74,6 +83,23 @@ class Server:
     async def speak(self, options: Options, write: Write) -> bool:
         # Some pieces wait at all times, so a busy server is no news.
         return (await speak_there(self.remote, options, write, tell=lambda _: None)).ending == "stop"
+
+    async def wait_until_back(self) -> None:
+        async with self._waiting:
+            if await self._is_up():
+                return
+            tell(f"The server is away; waiting up to {RESTART_SECONDS / 60:.0f} minutes for it.")
+            deadline = time.monotonic() + RESTART_SECONDS
+            while not await self._is_up():
+                if time.monotonic() > deadline:
+                    raise TTSError("The server did not come back. See its log.")
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _is_up(self) -> bool:
+        try:
+            return (await self._health()).status == "ok"
+        except TTSError:
+            return False
 
     async def _health(self) -> _Health:
         return await self.remote.fetch("GET", "/health", _Health)

@@ -1,7 +1,7 @@
 """One run: pieces are spoken while the chapters before them are mastered."""
 
 import asyncio
-from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from workerpool.audio.whisper import Whisper
@@ -34,26 +34,26 @@ class Job:
             async with asyncio.TaskGroup() as group, self.engine.ready(self.options, self.progress.stage):
                 recipes = Recipes(self.engine, self.options, await cast(self.book, self.engine, self.options))
                 self.maker = Maker(self.engine, recipes, self.store, self.progress, self.whisper, self.book.language)
-                group.create_task(self._master(output, finished))
+                group.create_task(self._master(output, finished, group))
                 await self.maker.make([self.book.chapters[number - 1] for number in self.numbers], self.redo, finished)
         except ExceptionGroup as errors:
             raise _first(errors) from None
 
-    async def _master(self, output: Output, finished: asyncio.Queue[list[Kept] | None]) -> None:
+    async def _master(
+        self, output: Output, finished: asyncio.Queue[list[Kept] | None], group: asyncio.TaskGroup
+    ) -> None:
         whole = True
         for number in self.numbers:
             self.progress.chapter(number, len(self.book.chapters), self.book.chapters[number - 1].title)
             kept = await finished.get()
             if kept and whole:
-                steps = output.add(number, kept)
-                while await asyncio.to_thread(_advance, steps):
-                    pass
+                group.create_task(_result(output.add(number, kept)))
             whole = whole and bool(kept)
+        self.progress.stage("mastering")
 
 
-def _advance(steps: Iterator[None]) -> bool:
-    """Takes one step. False if there was none left."""
-    return any(True for _ in steps)
+async def _result(future: Future[None]) -> None:
+    await asyncio.wrap_future(future)
 
 
 def _first(error: Exception) -> Exception:

@@ -32,6 +32,11 @@ def speech_seconds(chapters: Sequence[Chapter]) -> float:
     return sum(usual_seconds(piece.text) for chapter in chapters for piece in chapter.pieces)
 
 
+def length(chapters: Sequence[Chapter], tempo: float) -> float:
+    """Expected seconds, with the pauses."""
+    return (speech_seconds(chapters) + sum(piece.pause for chapter in chapters for piece in chapter.pieces)) / tempo
+
+
 def listing(book: Book, numbers: list[int], tempo: float, speed: float | None) -> Iterator[str]:
     """`speed` is the seconds of speech that the last run made in a second."""
     chapters = [book.chapters[number - 1] for number in numbers]
@@ -69,9 +74,8 @@ def doubtful(output: Output) -> list[str]:
 
 
 def _size(chapters: Sequence[Chapter], tempo: float) -> str:
-    pieces = [piece for chapter in chapters for piece in chapter.pieces]
-    seconds = speech_seconds(chapters) + sum(piece.pause for piece in pieces)
-    return f"{sum(len(piece.text.split()) for piece in pieces):>9,} {clock(seconds / tempo):>9}"
+    words = sum(len(piece.text.split()) for chapter in chapters for piece in chapter.pieces)
+    return f"{words:>9,} {clock(length(chapters, tempo)):>9}"
 
 
 def _count(number: int, noun: str) -> str:
