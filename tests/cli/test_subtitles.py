@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from workerpool.cli.subtitles import render, timed_turns
 from workerpool.cli.subtitles.layout import lay_out
-from workerpool.pool.jobs import Caption
+from workerpool.pool import Caption
 from workerpool.text import parse_script
 
 SCRIPT = parse_script("Speaker 1: Yes.\nSpeaker 2: Maybe so.\nSpeaker 1: Yes.\nSpeaker 2: Fine.", None)

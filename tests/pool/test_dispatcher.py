@@ -26,7 +26,7 @@ def test_the_oldest_goes_first_and_streams_pass_files():
     running, older, newer, stream = pool.submit(), pool.submit(), pool.submit(), pool.submit(stream=True)
     assert pool.holder(stream)
     pool.finish(running)
-    assert (bool(pool.holder(older)), pool.dispatcher.queue) == (True, [newer])
+    assert (bool(pool.holder(older)), pool.dispatcher.queue.waiting) == (True, [newer])
 
 
 def test_the_queue_is_bounded_while_prefill_is_what_holds_it_up():
@@ -74,11 +74,11 @@ def test_a_suspect_that_gets_well_past_the_crash_lets_the_next_one_run():
         pool.lose(worker)
         pool.wait(1)
     pool.begin(book, seconds=11)
-    assert pool.dispatcher.queue == [other]
+    assert pool.dispatcher.queue.waiting == [other]
     pool.say(worker, Audio(pool.job(book).id, bytes(5 * SECOND)))
     pool.begin(other)
     pool.lose(worker)
-    assert (pool.ended, pool.dispatcher.queue) == ([other], [book])
+    assert (pool.ended, pool.dispatcher.queue.waiting) == ([other], [book])
 
 
 def test_suspects_do_not_expire_while_they_wait_for_each_other():

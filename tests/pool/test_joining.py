@@ -10,9 +10,8 @@ import pytest
 from tests.pool.puppets import LONG_FORM, Puppets
 from workerpool import EngineError, Unavailable
 from workerpool.messages import Audio, Cancel, Failed, Segment
-from workerpool.pool import State
+from workerpool.pool import Caption, State
 from workerpool.pool.buffers import SECOND
-from workerpool.pool.jobs import Caption
 
 FRAME = 6400  # Bytes.
 
@@ -97,7 +96,7 @@ def test_a_job_that_started_ahead_is_cut_to_what_the_earlier_ones_left():
 
 
 def test_a_request_fails_at_the_longest_allowed_with_its_pauses_counted(monkeypatch):
-    monkeypatch.setattr("workerpool.pool.jobs.MAX_SECONDS", 2)
+    monkeypatch.setattr("workerpool.pool.recording.MAX_SECONDS", 2)
     chunks = []
     with pytest.raises(EngineError, match=r"Passage 2 \('B.'\).*12 hours"):
         chunks.extend(run("A. [pause 1s] B.", count=4, stream=True))

@@ -268,7 +268,7 @@ def test_an_owner_who_fills_the_queue_leaves_the_others_their_share():
         with pytest.raises(QueueFull):
             for _ in range(99):
                 pool.submit(owner=owner)
-        return sum(request.owner == owner for request in pool.dispatcher.queue)
+        return sum(request.owner == owner for request in pool.dispatcher.queue.waiting)
 
     pool = Puppets(batch_per_worker=4, max_queue=12)
     assert [accepted(owner) for owner in "abca"] == [12, 6, 4, 12]

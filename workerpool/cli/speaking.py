@@ -15,8 +15,7 @@ from workerpool.cli.flags import given, refuse_flags, settings_from
 from workerpool.cli.remote import Busy, Remote
 from workerpool.errors import EngineError, SetupError, TTSError, Unavailable
 from workerpool.options import Options
-from workerpool.pool import Pool
-from workerpool.pool.jobs import Caption, Ending
+from workerpool.pool import Caption, Ending, Pool
 from workerpool.settings import Settings
 
 POLL_SECONDS = 0.05

@@ -17,7 +17,7 @@ from workerpool.http.replies import Takes
 from workerpool.http.requests import CancelledRequest, LiveRequests
 from workerpool.http.voices import UPLOAD_FIELDS, AddedVoice, Voices
 from workerpool.options import Options
-from workerpool.pool.pool import Health
+from workerpool.pool import Health
 from workerpool.pool.preview import Preview
 from workerpool.version import __version__
 

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from workerpool.errors import InvalidRequest, TooLarge, TTSError
 from workerpool.http.errors import problem_of
 from workerpool.http.websocket.socket import Socket
-from workerpool.pool.pool import new_request_id
+from workerpool.pool import new_request_id
 from workerpool.session import Config, Listener, Reply, Sentence, read_config, refuse_other_voice
 from workerpool.session.compatible import adapter_option
 

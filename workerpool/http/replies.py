@@ -15,8 +15,7 @@ from aiohttp import web
 
 from workerpool.errors import EngineError
 from workerpool.http.front import CALL, FRONT, Front
-from workerpool.pool import Request
-from workerpool.pool.jobs import Caption
+from workerpool.pool import Caption, Request
 from workerpool.session.service import LONG_TEXT
 from workerpool.settings import doc
 

@@ -1,7 +1,6 @@
 """Sends jobs to workers, and acts on what comes back. No threads and no clock: callers lock, and pass the time."""
 
 import logging
-import math
 from collections.abc import Callable
 
 from workerpool.errors import (
@@ -30,12 +29,13 @@ from workerpool.messages import (
 )
 from workerpool.options import MAX_TEXT_BYTES
 from workerpool.pool import crashes
+from workerpool.pool.assignment import Assigner
 from workerpool.pool.cutting import check_length
 from workerpool.pool.faults import Fault
 from workerpool.pool.jobs import JobRecord
 from workerpool.pool.listeners import Listener
-from workerpool.pool.placement import Placement
 from workerpool.pool.places import Places
+from workerpool.pool.queue import Queue
 from workerpool.pool.quota import SpoolQuota
 from workerpool.pool.request import Request, Standing
 from workerpool.pool.worker import Worker
@@ -55,43 +55,20 @@ class Dispatcher:
         self.requests: dict[Request, None] = {}  # All that have not ended, oldest first.
         self.total_processed = 0
         self.progress_at = 0.0  # When a job, a reader or the loading of a needed worker last moved on.
+        self.queue = Queue(settings.max_queue, workers, self.requests)
         self.spool = SpoolQuota(settings)
-        self._placement = Placement(settings, workers, self.requests)
-        self._places = Places(workers, self.requests, self._placement.choose)
+        self._assigner = Assigner(settings, workers, self.requests)
+        self._places = Places(workers, self.requests, self._assigner.choose)
         self._on_end = on_end
-
-    @property
-    def queue(self) -> list[Request]:
-        """The requests that wait for a slot."""
-        return [request for request in self.requests if not request.decoding and not request.jobs.running]
-
-    def has_room(self, takes: int, standing: Standing, owner: str) -> bool:
-        """An idle pool has room for anything: a retry would fare no better."""
-        if not self.requests:
-            return True
-        limit, slots = self.settings.max_queue, sum(2 * worker.batch for worker in self.workers)
-        # Streams that have given up their slots are not in the queue, and this bounds them.
-        if sum(request.owner == owner for request in self.requests) + takes > slots + limit:
-            return False
-        if standing is Standing.HELD:  # It starts at once, or is refused for want of a place.
-            return True
-        queue = self.queue
-        free = sum(max(0, worker.free_slots(standing)) for worker in self.workers if worker.decodes)
-        # Queued requests get the free slots first. One may be waiting for a prefill worker while a slot is free.
-        ahead = sum(request.standing is standing for request in queue)
-        must_wait = takes - max(0, free - ahead)
-        # However full others have made the queue, an owner may have its equal share of it.
-        owners = [request.owner for request in queue]
-        share = math.ceil(limit / len({owner, *owners}))
-        return must_wait <= 0 or len(queue) + must_wait <= limit or owners.count(owner) + must_wait <= share
 
     def submit(self, takes: list[Request], now: float, listener: Listener | None = None) -> None:
         """Accept all of a request's takes, or none. A reply that has been accepted is not refused halfway."""
         first = takes[0]
         self.spool.check(takes)
         standing = Standing.HELD if first.is_live else first.standing
-        if not (listener and listener.first) and not self.has_room(len(takes), standing, first.owner):
-            raise QueueFull(f"The queue is full, with {len(self.queue)} requests waiting. Try again shortly.")
+        continues_a_reply = listener is not None and listener.first is not None
+        if not continues_a_reply and not self.queue.has_room(len(takes), standing, first.owner):
+            raise QueueFull(f"The queue is full, with {len(self.queue.waiting)} requests waiting. Try again shortly.")
         if first.standing is not Standing.BATCH:
             try:
                 self._places.add(takes, listener, now)
@@ -109,12 +86,9 @@ class Dispatcher:
         """Fill the free places and slots."""
         self._places.grant(now)
         for request in self._places.take_changed():
-            for worker, job in self._running(request):
-                if job.listener != (request.standing is Standing.HELD):
-                    job.listener = not job.listener
-                    worker.send(Hold(job.id, job.listener, request.buffered_seconds(now)))
-        while placed := self._placement.next():
-            request, job, worker = placed
+            self._send_standing(request, now)
+        while assigned := self._assigner.next():
+            request, job, worker = assigned
             if other := worker.giving_way(now):
                 self._pause(worker, other, paused=True)
             if job.paused:
@@ -222,23 +196,16 @@ class Dispatcher:
 
     def tick(self, now: float) -> None:
         """End the requests that have waited too long, and move places to the listeners who now need them."""
-        waited, unread = self.settings.queue_timeout or QUEUE_SECONDS, self.settings.reader_timeout
         for request in list(self.requests):
             if request.cancel_wanted:
                 self.reader_changed(request, now)
-            elif request.paused_since is not None:
-                if now - request.paused_since > unread and not request.in_session:
-                    self.end(request, Cancelled(f"The stream was dropped, as nobody read it for {unread:g} s."), now)
-            elif (since := request.waiting_since) and now - since > waited and not self._waits_for_text(request):
-                if not request.patient:
-                    self.end(request, Unavailable(f"{NO_WORKER_FREE} within {waited:g} s. Try again later."), now)
-                elif now - self.progress_at > (stalled := max(waited, 2 * self.settings.worker_timeout)):
-                    self.end(request, Unavailable(f"The workers made no progress for {stalled:g} s."), now)
+            elif error := self._timeout(request, now):
+                self.end(request, error, now)
         self._places.review(now)
         self.dispatch(now)
 
     def postpone(self, seconds: float, now: float) -> None:
-        """Leave this much of the past out of every wait."""
+        """The front stood still for this long, so extend every timeout by it."""
         self.progress_at = min(now, self.progress_at + seconds)
         for request in self.requests:
             if request.waiting_since is not None:
@@ -258,6 +225,30 @@ class Dispatcher:
         self.total_processed += error is None
         request.end(error, now, self._on_end)
         self._places.changed(request, now)
+
+    def _timeout(self, request: Request, now: float) -> TTSError | None:
+        """The error for a request that has waited too long for its reader or for a worker."""
+        if request.paused_since is not None:
+            limit = self.settings.reader_timeout
+            if now - request.paused_since > limit and not request.in_session:
+                return Cancelled(f"The stream was dropped, as nobody read it for {limit:g} s.")
+            return None
+        limit = self.settings.queue_timeout or QUEUE_SECONDS
+        if not request.waiting_since or now - request.waiting_since <= limit or self._waits_for_text(request):
+            return None
+        if not request.patient:
+            return Unavailable(f"{NO_WORKER_FREE} within {limit:g} s. Try again later.")
+        if now - self.progress_at > (limit := max(limit, 2 * self.settings.worker_timeout)):
+            return Unavailable(f"The workers made no progress for {limit:g} s.")
+        return None
+
+    def _send_standing(self, request: Request, now: float) -> None:
+        """Tell its workers if it has gained or lost a listener's place."""
+        is_held = request.standing is Standing.HELD
+        for worker, job in self._running(request):
+            if job.listener != is_held:
+                job.listener = is_held
+                worker.send(Hold(job.id, is_held, request.buffered_seconds(now)))
 
     def _go_on(self, request: Request, now: float) -> None:
         """After a job has finished or text has come: end the request if it is complete, and fill the free slots."""
@@ -281,7 +272,7 @@ class Dispatcher:
         self.dispatch(now)
 
     def _make_patient(self, begun: Request) -> None:
-        """Once one take has begun, the others may be waiting behind it."""
+        """Lift the queue timeout from it and its other takes, which may be waiting for its slot."""
         if not begun.patient:
             for request in self.requests if begun.prepared.options.n > 1 else [begun]:
                 request.patient |= request.prepared is begun.prepared
@@ -322,11 +313,11 @@ class Dispatcher:
             self.dispatch(now)
 
     def _resume_if_caught_up(self, request: Request, now: float) -> bool:
-        """Its job then waits for a slot like any other."""
+        """True if the pause has ended. Its job then waits for a slot like any other."""
         if request.paused_since is None or request.unread_seconds > RESUME_AT:
             return False
         request.paused_since = None
-        if request.waiting_since is not None:  # A worker need not admit a paused job.
+        if request.waiting_since is not None:  # The pause does not count towards its queue timeout.
             request.waiting_since = now
         self._places.changed(request, now)
         return True

@@ -1,9 +1,8 @@
-"""A request's jobs: which runs next, what it may make, and how they and the pauses join into one recording."""
+"""A request's jobs: which runs next, what it may make, and when it and its pause join the recording."""
 
 import collections
 import hashlib
 import itertools
-import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,24 +12,15 @@ from workerpool.pool.buffers import Spool, StreamBuffer
 from workerpool.pool.cutting import cut_into_jobs
 from workerpool.pool.faults import Fault
 from workerpool.pool.prepared import Prepared
-from workerpool.text.lexicon import as_written
+from workerpool.pool.recording import Caption as Caption
+from workerpool.pool.recording import Recording
 from workerpool.text.script import Passage
-from workerpool.units import FRAME_SAMPLES, MAX_SECONDS, SAMPLE_BYTES, SAMPLE_RATE
+from workerpool.units import FRAME_SAMPLES, SAMPLE_BYTES, SAMPLE_RATE
 
 # The text was all spoken; or the caller's own `max_seconds`, or a random model's limit, was reached.
 Ending = Literal["stop", "limit"]
 
 _job_ids = itertools.count()
-
-
-@dataclass(frozen=True)
-class Caption:
-    """Seconds in the delivered audio. Who says what is known only when the model's marks match the turns."""
-
-    start: float
-    end: float
-    speaker: str | None
-    text: str | None
 
 
 @dataclass(eq=False)
@@ -39,10 +29,10 @@ class JobRecord:
 
     id: int
     passage: int  # An index into the request's passages.
-    expected: int  # Samples of its speech and pause. Until it finishes, its speech counts as the run-away guard.
+    expected: int  # Samples of its speech and pause. Until it finishes, the most that the run-away guard allows.
     worker: int | None = None  # The id of the worker that holds it.
     paused: bool = False  # Its worker keeps it, and it has no slot.
-    listener: bool = False  # What its worker was last told.
+    listener: bool = False  # Whether its worker was last told that it has a listener.
     accepted: bool = False
     admitted: bool = False
     prefilled: bool = False
@@ -54,7 +44,7 @@ class JobRecord:
     retakes: int = 0  # How often it was made again with another seed.
     crashes: int = 0
     crashed_at: int = 0  # The most samples that it had when a worker died.
-    suspect: bool = False  # Of causing a crash.
+    suspect: bool = False  # Of causing a crash: see `crashes`.
 
 
 class Jobs:
@@ -64,21 +54,18 @@ class Jobs:
         self.final = final  # False while more text may come.
         self.unfinished: dict[int, JobRecord] = {}  # By id, in the order of the script.
         self.samples = 0  # Made so far, in any order.
-        self.written_seconds = 0.0  # Of speech, with attempts that were dropped.
-        self.captions: list[Caption] = []
-        self.spans: list[tuple[float, float]] = []  # When each joined job starts and ends in the delivered audio.
+        self.written_seconds = 0.0  # Of speech, counting attempts that were dropped.
+        self.recording = Recording(prepared.options, audio)
         self.ending: Ending | None = None
         self._prepared, self._seed, self._audio = prepared, seed, audio
         self._voices, self._labels = list(prepared.voices), list(prepared.labels)
         # The first passage is the pause before any speech, and each of the others is a job.
         opening = [Passage([])] if prepared.passages[0].turns else []
         self._passages = opening + prepared.passages
-        self._limit = _sample_limit(prepared.options.max_seconds)
         self._joined = 1  # How many passages have their speech in the recording.
         self._unjoined: collections.deque[JobRecord] = collections.deque()  # Records of the passages after those.
         self._unjoined_samples = 0  # The sum of their `expected`.
         self._spoken_whole = 0  # How many of the joined jobs were not cut by the limit.
-        self._joined_samples = 0
         self._joined_pause = 0  # How many samples of the last joined passage's pause have been added.
         self._cut_short = False  # A job has reached the limit, so no later one is of any use.
         self._join()
@@ -99,7 +86,7 @@ class Jobs:
         passage = self._passages[index]
         guard = FRAME_SAMPLES * self._prepared.model.guard_frames(passage.turns)
         # Near the limit, wait to learn how much of it the earlier jobs leave.
-        if self._unjoined and self._joined_samples + self._unjoined_samples + guard > self._limit:
+        if self._unjoined and self._unjoined_samples + guard > self.recording.samples_left:
             return None
         job = JobRecord(next(_job_ids), index, guard + _pause_samples(passage))
         self.unfinished[job.id] = job
@@ -187,7 +174,7 @@ class Jobs:
     def fault(self, job: JobRecord, event: Finished) -> Fault | None:
         """Why this ending of a job cannot be used, if it cannot."""
         if event.ending == "length":
-            at_limit = job.samples >= FRAME_SAMPLES * self._frames_left
+            at_limit = job.samples >= FRAME_SAMPLES * self.recording.frames_left
             return None if at_limit or self._prepared.model.endless else Fault.RAN_AWAY
         return Fault.TOO_SOON if event.ending == "early" or job.sent_characters is not None else None
 
@@ -197,7 +184,7 @@ class Jobs:
         return error
 
     def error_at_end(self) -> CutSpeech | None:
-        """Once it has an ending: a limit that the caller did not set is a failure."""
+        """Call it once there is an ending. Reaching a limit that the caller did not set is a failure."""
         if self.ending == "stop" or self._prepared.options.max_seconds is not None or self._prepared.model.endless:
             return None
         number = min(self._spoken_whole + 1, len(self._passages) - 1)
@@ -219,16 +206,13 @@ class Jobs:
         """Whether its jobs run one after another."""
         return self._prepared.options.stream or self._prepared.options.priority == "live"
 
-    @property
-    def _frames_left(self) -> int:
-        return (self._limit - self._joined_samples) // FRAME_SAMPLES
-
     def _max_frames(self, turns: list[Turn]) -> int:
         if self._prepared.options.max_seconds is not None:  # The caller's own limit replaces the guard.
-            return self._frames_left
-        return min(self._frames_left, self._prepared.model.guard_frames(turns))
+            return self.recording.frames_left
+        return min(self.recording.frames_left, self._prepared.model.guard_frames(turns))
 
     def _speaker(self, voice: Voice) -> int:
+        """The index of this voice, which is added if it is new."""
         if voice not in self._voices:
             self._labels.append(voice.name)
             self._voices.append(voice)
@@ -240,36 +224,23 @@ class Jobs:
         while not self.ending and self._unjoined and self._unjoined[0].finished:
             self.ending = self._join_speech(self._unjoined.popleft()) or self._join_pause()
         if self.ending:
-            self.samples = self._joined_samples
+            self.samples = self.recording.samples
 
     def _join_pause(self) -> Ending | None:
         wanted = _pause_samples(self._passages[self._joined - 1]) - self._joined_pause
-        if samples := min(wanted, self._limit - self._joined_samples):
-            self._audio.add_silence(samples * SAMPLE_BYTES)
-            self._joined_pause += samples
-            self._joined_samples += samples
-            self.samples += samples
+        samples = self.recording.add_silence(wanted)
+        self._joined_pause += samples
+        self.samples += samples
         more_speech = self._joined < len(self._passages)
-        if samples < wanted or (more_speech and self._frames_left < 1):
+        if samples < wanted or (more_speech and self.recording.frames_left < 1):
             return "limit"
         return "stop" if self.final and not more_speech else None
 
     def _join_speech(self, job: JobRecord) -> Ending | None:
         assert job.finished
-        # A job that started before the earlier ones had finished may have made more than they left.
-        samples = min(job.samples, FRAME_SAMPLES * self._frames_left)
-        self._audio.join(job.id, samples * SAMPLE_BYTES)
-        rate, offset = SAMPLE_RATE * self._prepared.options.speed, self._joined_samples
-        self.spans.append((offset / rate, (offset + samples) / rate))
-        for segment in job.finished.segments:
-            if segment.start < samples:
-                whole = segment.turn is not None and segment.end <= samples
-                turn = self._passages[job.passage].turns[segment.turn or 0] if whole else None
-                times = (offset + segment.start) / rate, (offset + min(segment.end, samples)) / rate
-                speaker, text = (self._labels[turn.speaker], as_written(turn)) if turn else (None, None)
-                self.captions.append(Caption(*times, speaker, text))
+        turns = self._passages[job.passage].turns
+        samples = self.recording.add_speech(job.id, job.samples, job.finished.segments, turns, self._labels)
         self._unjoined_samples -= job.expected
-        self._joined_samples += samples
         self._joined, self._joined_pause = self._joined + 1, 0
         if job.finished.ending != "stop" or samples < job.samples:
             return "limit"
@@ -287,8 +258,3 @@ def job_seed(seed: int, number: int, retakes: int) -> int:
 
 def _pause_samples(passage: Passage) -> int:
     return round(passage.pause * SAMPLE_RATE)
-
-
-def _sample_limit(max_seconds: float | None) -> int:
-    # The nudge keeps 7.5 * (n / 7.5) from rounding down to n - 1.
-    return FRAME_SAMPLES * math.floor((max_seconds or MAX_SECONDS) * SAMPLE_RATE / FRAME_SAMPLES + 1e-9)

@@ -4,70 +4,34 @@ import collections
 import logging
 import threading
 import time
-import uuid
 from collections.abc import Callable
-from typing import Literal
-
-import msgspec
 
 from workerpool.audio import VoiceLibrary
 from workerpool.errors import STILL_LOADING, SetupError, Unavailable
-from workerpool.messages import Capabilities, Died, Event, Loading, Mode, Role, Stats
+from workerpool.messages import Capabilities, Died, Event, Stats
 from workerpool.options import Options
 from workerpool.pool.condition import Condition
 from workerpool.pool.dispatcher import Dispatcher
 from workerpool.pool.gpus import gpus_for_auto
+from workerpool.pool.health import Health, Status, state_of
 from workerpool.pool.listeners import Listener
 from workerpool.pool.metrics import Metrics
 from workerpool.pool.prepared import Prepared, prepare
 from workerpool.pool.preview import Preview, preview_of, preview_without_model
 from workerpool.pool.process import ProcessLink
 from workerpool.pool.ray import launch_on_ray
-from workerpool.pool.request import Request, Standing, State, first_standing
+from workerpool.pool.request import Request, Standing, State, first_standing, new_request_id
 from workerpool.pool.supervisor import Supervisor, plan_workers
 from workerpool.pool.tracing import configured_tracer
 from workerpool.pool.worker import Launch, Link, Worker
 from workerpool.settings import Settings
 from workerpool.text.lexicon import Lexicon, read_lexicon
 from workerpool.text.script import Passage
-from workerpool.version import __version__
 
 log = logging.getLogger("workerpool")
 
 TICK_SECONDS = 0.1
 EXIT_SECONDS = 10  # How long `stop` waits for killed workers to be gone.
-
-Status = Literal["loading", "ok", "draining", "stopped"]
-
-
-class WorkerState(msgspec.Struct):
-    id: int
-    pid: int | None
-    role: Role
-    device: str
-    mode: Mode | None
-    kernels: tuple[str, ...]
-    batch: int | None
-    state: Literal["starting", "ready", "stopped"]
-    active: int
-    processed: int
-    restarts: int
-    loading: str | None
-    loading_fraction: float | None
-
-
-class Health(msgspec.Struct):
-    status: Status
-    workers: int
-    total_processed: int
-    queue_size: int
-    active: int
-    worker_states: list[WorkerState]
-    version: str = __version__
-
-
-def new_request_id() -> str:
-    return uuid.uuid4().hex[:16]
 
 
 class Pool:
@@ -81,7 +45,7 @@ class Pool:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._room = Condition(self._lock)
-        self._room_wanted = collections.Counter[tuple[Standing, str]]()  # By those who wait for it.
+        self._room_wanted = collections.Counter[tuple[Standing, str]]()  # The callers in `wait_for_room`.
         self._workers = plan_workers(settings, () if launch else gpus_for_auto(settings), brief=brief)
         self._dispatcher = Dispatcher(settings, self._workers, self._ended)
         self._supervisor = Supervisor(self._dispatcher, self.library, self._connect, warn_if_slow=warn_if_slow)
@@ -90,7 +54,7 @@ class Pool:
         self._tracer = configured_tracer()
         if self._tracer:
             self.observers.append(self._tracer.ended)
-        self._links = 0  # Those that have not reported their exit.
+        self._links = 0  # How many worker processes have not yet reported their exit.
         self._draining = False
         self._stopped = threading.Event()
 
@@ -185,7 +149,7 @@ class Pool:
         with self._lock:
             self._room_wanted[kind] += 1
         try:
-            await self._room.async_wait_for(lambda: self._dispatcher.has_room(1, *kind))
+            await self._room.async_wait_for(lambda: self._dispatcher.queue.has_room(1, *kind))
         finally:
             with self._lock:
                 self._room_wanted -= collections.Counter([kind])  # This drops a count of 0.
@@ -212,7 +176,7 @@ class Pool:
 
     @property
     def progress_at(self) -> float:
-        """The time.monotonic() at which a job, a paused stream's reader or the loading of a needed worker moved on."""
+        """The time.monotonic() of the last progress: by a job, a paused stream's reader, or a worker that loads."""
         return self._dispatcher.progress_at
 
     @property
@@ -225,7 +189,7 @@ class Pool:
 
     def health(self) -> Health:
         with self._lock:
-            states = [_state_of(worker) for worker in self._workers if not worker.left_out]
+            states = [state_of(worker) for worker in self._workers if not worker.left_out]
             active = sum(request.state is State.RUNNING for request in self._dispatcher.requests)
             waiting = len(self._dispatcher.requests) - active
             return Health(self.status, len(states), self._dispatcher.total_processed, waiting, active, states)
@@ -234,7 +198,7 @@ class Pool:
         return all(worker.info or worker.left_out for worker in self._workers)
 
     def _announce_room(self) -> None:
-        if self._room.is_awaited and any(self._dispatcher.has_room(1, *kind) for kind in self._room_wanted):
+        if self._room.is_awaited and any(self._dispatcher.queue.has_room(1, *kind) for kind in self._room_wanted):
             self._room.notify_all(urgent=True)
 
     def _spool_used(self) -> int:
@@ -290,22 +254,3 @@ class Pool:
                 observer(request)
             except Exception:  # An observer's fault must not interrupt the dispatcher.
                 log.exception("request=%s could not be recorded", request.request_id)
-
-
-def _state_of(worker: Worker) -> WorkerState:
-    info, loading = worker.info, worker.loading or Loading("")
-    return WorkerState(
-        id=worker.id,
-        pid=info.pid if info and worker.state == "ready" else None,
-        role=worker.start.role,
-        device=info.device if info else worker.start.device,
-        mode=info.mode if info else None,
-        kernels=info.kernels if info else (),
-        batch=worker.batch or None,
-        state=worker.state,
-        active=sum(request.state is State.RUNNING for request in worker.requests),
-        processed=worker.processed,
-        restarts=worker.restarts,
-        loading=loading.stage or None,
-        loading_fraction=loading.fraction,
-    )

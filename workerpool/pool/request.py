@@ -3,6 +3,7 @@
 import asyncio
 import enum
 import threading
+import uuid
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO, Literal, Protocol
@@ -13,8 +14,9 @@ from workerpool.messages import USUAL_FRAMES_PER_BYTE, Finished, Voice
 from workerpool.options import SEEDS, Options
 from workerpool.pool.buffers import SECOND, TAKE_BYTES, Spool, StreamBuffer
 from workerpool.pool.condition import Condition
-from workerpool.pool.jobs import Caption, Ending, JobRecord, Jobs
+from workerpool.pool.jobs import Ending, JobRecord, Jobs
 from workerpool.pool.prepared import Prepared
+from workerpool.pool.recording import Caption
 from workerpool.text.script import Passage
 from workerpool.units import FRAME_SECONDS, SAMPLE_RATE
 
@@ -58,12 +60,16 @@ class Times:
     ended: float | None = None
 
 
+def new_request_id() -> str:
+    return uuid.uuid4().hex[:16]
+
+
 def first_standing(options: Options) -> Standing:
     is_played = options.priority == "live" or (options.stream and options.priority is None)
     return Standing.WAITING if is_played else Standing.BATCH
 
 
-class Holder(Protocol):
+class RequestPool(Protocol):
     """The pool, as its requests use it. Each method takes the pool's lock."""
 
     def reader_changed(self, request: "Request") -> None: ...
@@ -78,16 +84,17 @@ class Request:
     """
 
     def __init__(
-        self, prepared: Prepared, take: int, request_id: str, arrived: float, pool: Holder, *, final: bool = True
+        self, prepared: Prepared, take: int, request_id: str, arrived: float, pool: RequestPool, *, final: bool = True
     ) -> None:
         self.prepared, self.request_id = prepared, request_id
         self.seed = (prepared.seed + take) % SEEDS
         self.is_stream = prepared.options.stream
         self.is_live = prepared.options.priority == "live"
-        self.standing, self.since = first_standing(prepared.options), arrived  # `since` is when its reply arrived.
+        self.standing = first_standing(prepared.options)
+        self.since = arrived  # Its age in the queue counts from here. A reply's requests all take that of the first.
         self.refusable = False  # It begins a live reply, and no decode worker has admitted it yet.
         self.place: int | None = None  # The id of the worker that holds its listener.
-        self.plays_after = 0.0  # When the audio of its listener's earlier requests runs out.
+        self.plays_after = 0.0  # When its listener will have played the reply's earlier requests.
         self.text_bytes = prepared.text_bytes
         self.owner = ""  # The name of the API key that asked for it.
         self.traceparent: str | None = None
@@ -144,7 +151,11 @@ class Request:
 
     @property
     def captions(self) -> list[Caption]:
-        return self.jobs.captions
+        return self.jobs.recording.captions
+
+    @property
+    def spans(self) -> list[tuple[float, float]]:
+        return self.jobs.recording.spans
 
     @property
     def ttfb_ms(self) -> int | None:
@@ -196,7 +207,7 @@ class Request:
                 return
             if pcm:
                 yield pcm
-            if len(pcm) == TAKE_BYTES:  # A long pause is always readable, and would keep the event loop to itself.
+            if len(pcm) == TAKE_BYTES:  # A long pause is ready all at once, so let other tasks run.
                 await asyncio.sleep(0)
 
     def take(self) -> bytes | None:
@@ -243,7 +254,7 @@ class Request:
         return stream.unread / SECOND if (stream := self._stream) else 0
 
     def buffered_seconds(self, now: float) -> float:
-        """The playback that its listener still has."""
+        """The seconds of audio that its listener has yet to play."""
         if self.standing is Standing.BATCH:
             return 0.0
         speed, begun = self.prepared.options.speed, self.times.first_audio is not None

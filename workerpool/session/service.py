@@ -13,8 +13,7 @@ from typing import Any, TypeVar
 from workerpool.errors import TTSError, Unavailable
 from workerpool.keys import Account
 from workerpool.options import Options
-from workerpool.pool import Listener, Pool, Prepared, Request
-from workerpool.pool.pool import new_request_id
+from workerpool.pool import Listener, Pool, Prepared, Request, new_request_id
 from workerpool.pool.streams import encoded_async
 from workerpool.session.downloads import run_with_voices
 from workerpool.session.lane import Lane

@@ -12,7 +12,7 @@ import regex
 from workerpool.cli.output import Output, writing
 from workerpool.cli.subtitles.layout import lay_out
 from workerpool.errors import SetupError, TTSError
-from workerpool.pool.jobs import Caption
+from workerpool.pool import Caption
 from workerpool.pool.preview import usual_seconds
 from workerpool.text import Script
 

@@ -57,7 +57,7 @@ async def whole_and_timed(request: web.Request) -> web.StreamResponse:
     async with _speaking(request, stream=False, timed=True) as (take, text):
 
         def document() -> TimedSpeech:
-            sent, cleaned = Aligner(text, take.prepared).advance(take.jobs.spans, _seconds(take))
+            sent, cleaned = Aligner(text, take.prepared).advance(take.spans, _seconds(take))
             return TimedSpeech(b"", _alignment(sent), _alignment(cleaned))
 
         return await send_audio(request, [take], document)
@@ -98,10 +98,10 @@ async def _timed_lines(front: Front, take: Request, text: str) -> AsyncIterator[
     aligner = await front.quick.run(Aligner, text, take.prepared)
     async for audio in front.encoded(take):
         timed: Timed = [], []
-        if len(take.jobs.spans) > aligner.sentence_count:
-            timed = await front.quick.run(aligner.advance, take.jobs.spans)
+        if len(take.spans) > aligner.sentence_count:
+            timed = await front.quick.run(aligner.advance, take.spans)
         yield b"".join(_lines(audio, *timed))
-    yield b"".join(_lines(b"", *await front.quick.run(aligner.advance, take.jobs.spans, _seconds(take))))
+    yield b"".join(_lines(b"", *await front.quick.run(aligner.advance, take.spans, _seconds(take))))
 
 
 def _lines(audio: bytes, sent: list[Character], cleaned: list[Character]) -> Iterator[bytes]:

@@ -53,7 +53,7 @@ def test_two_long_files_come_to_share_the_slots():
 def test_the_queue_and_the_totals_count_requests_not_jobs():
     pool = Puppets(batch_per_worker=4, max_queue=1)
     book, _, waiting = pool.submit(BOOK), pool.submit(), pool.submit(BOOK)
-    assert (pool.dispatcher.queue, len(pool.workers[0].requests)) == ([waiting], 2)
+    assert (pool.dispatcher.queue.waiting, len(pool.workers[0].requests)) == ([waiting], 2)
     with pytest.raises(QueueFull):
         pool.submit()
     while not book.ended.is_set():

@@ -12,18 +12,18 @@ from workerpool.settings import Settings
 
 
 class _Needs(NamedTuple):
-    """All that decides whether a job can be placed."""
+    """All that decides whether a job can get a slot."""
 
     standing: Standing
     worker: int | None  # The only one that will do: it has the paused job, or the listener's place.
-    reserved: bool  # It is for a listener who is held, or for a stream that has begun.
+    reserved: bool  # It may take a slot that is kept for streams: it is a held listener's, or its stream has begun.
     prefill: bool = False  # It goes to a prefill worker.
     extra: bool = False  # Its request already has another job running. For decode, only one on a decode worker counts.
     suspect: bool = False  # Of causing a crash.
     context: int = 0  # The context length that its script was cut for.
 
 
-class Placement:
+class Assigner:
     def __init__(self, settings: Settings, workers: list[Worker], requests: Collection[Request]) -> None:
         self._settings, self._workers, self._requests = settings, workers, requests
         self._last_served = -1
@@ -40,7 +40,7 @@ class Placement:
         slots = Counter([r.owner for worker in self._workers for r, job in worker.jobs.values() if not job.paused])
 
         def order(pair: tuple[Request, JobRecord]) -> tuple[float, ...]:
-            """Held listeners; the owner with fewest slots, in turns; the request with fewest jobs; the oldest."""
+            """First held listeners, then by the owner's slots and last turn, then by the request's jobs and age."""
             request, job = pair
             owner, jobs = request.owner, len(request.jobs.running) - job.paused
             return request.standing is not Standing.HELD, slots[owner], self._last_turn[owner], jobs, request.since
@@ -107,6 +107,7 @@ class Placement:
         return any(job.worker is not None and self._workers[job.worker].decodes for job in request.jobs.running)
 
     def choose(self, able: list[Worker]) -> Worker:
+        """One of these workers, by `--policy`."""
         able.sort(key=lambda worker: worker.id <= self._last_served)  # Equals take turns.
         chosen = able[0] if self._settings.policy == "round_robin" else min(able, key=lambda worker: len(worker.jobs))
         if chosen.decodes:
