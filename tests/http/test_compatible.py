@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 import pytest
 
-from tests.http.stage import Stage, problem
+from tests.http.stage import UPGRADE, Stage, problem
 from tests.pool.puppets import LONG_FORM
 from workerpool.http.app import _application
 from workerpool.http.front import Front
@@ -98,3 +98,17 @@ def test_every_route_is_described(stage):
 
     served = {path for path in asyncio.run(routed()) if path != "/" and not path.startswith("/static")}
     assert served == set(stage.call("/openapi.json").json["paths"])
+
+
+@pytest.mark.parametrize(
+    ("query", "param"), [("voice=oak", "voice"), ("voice=ivy&voice=oak", "voice"), ("voice_id=oak", "voice_id")]
+)
+def test_a_voice_in_the_query_is_refused_where_it_would_be_ignored(stage, query, param):
+    replies = [stage.call(f"/v1/audio/speech?{query}", {"input": "Hi."} | body) for body in ({}, {"voice": "ivy"})]
+    replies += [stage.call(f"{path}?{query}", headers=UPGRADE) for path in ("/v1/audio/speech/stream", "/v1/realtime")]
+    assert {problem(reply, 400)["param"] for reply in replies} == {param}
+
+
+def test_a_query_may_repeat_the_voice_of_the_body(stage):
+    assert stage.call("/v1/audio/speech?voice=ivy&api-version=1", {"input": "Hi.", "voice": "ivy"}).status == 200
+    assert last_job(stage).voices[0].name == "ivy"

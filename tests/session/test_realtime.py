@@ -81,6 +81,16 @@ def test_a_bad_response_fails_alone(eager, bad, param):
     assert (following["status"], following["pcm"]) == ("completed", FRAME)
 
 
+@pytest.mark.parametrize("metadata", [{"nested": {}}, "text", {"long": "x" * 2**14}], ids=["nested", "text", "long"])
+def test_bad_metadata_fails_its_response_alone(eager, metadata):
+    with realtime(eager) as client:
+        client.send(create("Hi.", metadata=metadata), create("Hi.", context="next"))
+        created, done = (item["response"] for item in client.until("response.done")[1:])
+        following = responses(client, 1)["next"]
+    assert (created["id"], done["status_details"]["error"]["param"]) == (done["id"], "response.metadata")
+    assert (following["status"], following["pcm"]) == ("completed", FRAME)
+
+
 @pytest.mark.parametrize("output", [{"voice": "nobody"}, {"ref_audio": "AAAA"}, {"format": {"type": "audio/x"}}])
 def test_after_a_bad_update_nothing_is_spoken(eager, output):
     with realtime(eager) as client:

@@ -18,7 +18,7 @@ from workerpool.http.replies import send_audio, send_stream
 from workerpool.messages import Capabilities
 from workerpool.options import Options
 from workerpool.pool import Request
-from workerpool.session.compatible import adapter_option, prepare_piece, refuse_other_voice
+from workerpool.session.compatible import adapter_option, other_voice, prepare_piece, refuse_other_voice
 from workerpool.units import FRAME_SAMPLES
 
 routes = web.RouteTableDef()
@@ -38,6 +38,13 @@ def options_of(body: Mapping[str, Any], default_format: str, model: Capabilities
     return adapter_option(given.get("model"), model) | values
 
 
+def refuse_voice_in_query(request: web.Request, voice: object = None) -> None:
+    """These routes take no options from the query, and ignoring its voice would answer in another one."""
+    if any(asked not in ("", voice) for asked in request.query.getall("voice", ())):
+        raise other_voice("the query string", param="voice")
+    refuse_other_voice({**request.query, "voice": voice})
+
+
 @contextlib.contextmanager
 def in_their_names() -> Iterator[None]:
     try:
@@ -53,6 +60,7 @@ def in_their_names() -> Iterator[None]:
 async def speech(request: web.Request) -> web.StreamResponse:
     front = request.app[FRONT]
     values, stream_format = _speech_of(await read_json(request), front.pool.model)
+    refuse_voice_in_query(request, values.get("voice"))
     with in_their_names():
         async with front.speaking(values, request[CALL], functools.partial(prepare_piece, front)) as takes:
             if stream_format == "sse":

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from workerpool.errors import InvalidRequest, TooLarge, TTSError
 from workerpool.http.errors import problem_of
+from workerpool.http.openai import refuse_voice_in_query
 from workerpool.http.websocket.socket import Socket
 from workerpool.pool import new_request_id
 from workerpool.session import Config, Listener, Reply, Sentence, read_config, refuse_other_voice
@@ -73,6 +74,7 @@ class _Response:
 
 @routes.get("/v1/realtime", allow_head=False)
 async def realtime(request: web.Request) -> web.WebSocketResponse:
+    refuse_voice_in_query(request)
     return await RealtimeSocket(request).serve()
 
 
@@ -106,13 +108,12 @@ class RealtimeSocket(Socket, Listener):
 
     async def _create(self, fields: object) -> None:
         """A bad one fails as a response, since a client goes on waiting for audio after a bare `error`."""
-        sent = fields.get("metadata") if isinstance(fields, dict) else None
-        metadata = _read(sent or {}, dict[str, str | int | float | bool | None], "response.metadata")
-        if len(msgspec.json.encode(metadata)) > MAX_METADATA_BYTES:
-            raise TooLarge("The metadata is over 16 KiB; send less.", param="response.metadata")
-        response = _Response(f"resp_{new_request_id()}", metadata)
-        await self._response_event("response.created", response, "in_progress")
+        response = _Response(f"resp_{new_request_id()}", metadata={})
         try:
+            try:
+                response.metadata = _metadata_of(fields)
+            finally:
+                await self._response_event("response.created", response, "in_progress")
             text, config = _text_of(fields), await self._config_of(fields)
             self.front.check_open()
             self._session.add(text, config)
@@ -187,6 +188,14 @@ def _options_of(fields: object, param: str) -> dict[str, Any]:
     if output.format:
         options |= {"format": _FORMATS[output.format.type], "sample_rate": output.format.rate}
     return options
+
+
+def _metadata_of(fields: object) -> object:
+    sent = fields.get("metadata") if isinstance(fields, dict) else None
+    metadata = _read(sent or {}, dict[str, str | int | float | bool | None], "response.metadata")
+    if len(msgspec.json.encode(metadata)) > MAX_METADATA_BYTES:
+        raise TooLarge("The metadata is over 16 KiB; send less.", param="response.metadata")
+    return metadata
 
 
 def _text_of(fields: object) -> str:

@@ -29,9 +29,9 @@ def refuse_other_voice(fields: Mapping[str, Any]) -> None:
             raise other_voice(name)
 
 
-def other_voice(field: str) -> InvalidRequest:
+def other_voice(field: str, *, param: str | None = None) -> InvalidRequest:
     advice = "Remove it and choose a voice by its name; POST /v1/audio/voices adds a recording under a name."
-    return InvalidRequest(f"This server cannot take a voice from {field}. {advice}", param=field)
+    return InvalidRequest(f"This server cannot take a voice from {field}. {advice}", param=param or field)
 
 
 def adapter_option(name: object, model: Capabilities | None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from workerpool.errors import InvalidRequest, TTSError
 from workerpool.http.errors import problem_of
-from workerpool.http.openai import in_their_names, options_of
+from workerpool.http.openai import in_their_names, options_of, refuse_voice_in_query
 from workerpool.http.websocket.socket import Socket
 from workerpool.session import Config, Listener, Reply, Sentence, read_config
 
@@ -18,6 +18,7 @@ _TYPES = ("session.config", "input.text", "input.commit", *_ENDINGS)
 
 @routes.get("/v1/audio/speech/stream", allow_head=False)
 async def speech_stream(request: web.Request) -> web.WebSocketResponse:
+    refuse_voice_in_query(request)
     return await SpeechSocket(request).serve()
 
 
