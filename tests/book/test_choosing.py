@@ -33,3 +33,8 @@ def test_words_find_their_piece_however_they_are_typed(phrase, at):
 def test_words_that_name_no_single_piece_are_refused(phrase, problem):
     with pytest.raises(SetupError, match=problem):
         pieces_holding([phrase], CHAPTERS)
+
+
+def test_japanese_words_are_found_straight_after_a_number():
+    piece = Piece("1990からはじまる.", 0, 0.6)
+    assert pieces_holding(["からはじまる"], [Chapter("One", [piece])]) == {piece}

@@ -9,7 +9,8 @@ from workerpool.book.document import Chapter, Piece
 from workerpool.errors import SetupError
 
 _RANGE = regex.compile(r"\s*([0-9]{1,9})\s*(?:([-\u2013])\s*([0-9]{1,9})?\s*)?")
-_WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|[[\p{L}\p{M}\p{N}]--[\p{Han}\p{Thai}]]+", regex.V1)
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"  # Each such letter counts as a word.
+_WORD = regex.compile(rf"{_UNSPACED}|[[\p{{L}}\p{{M}}\p{{N}}]--{_UNSPACED}]+", regex.V1)
 
 
 def chapter_numbers(ranges: str | None, count: int) -> list[int]:
