@@ -13,13 +13,13 @@ from workerpool.units import FRAME_SECONDS
 Role = Literal["direct", "prefill", "decode"]
 Mode = Literal["eager", "compiled", "cuda_graph"]
 
-USUAL_BATCH = 32  # Where the search for a batch starts without CUDA; the batch of an engine that measures nothing.
+USUAL_BATCH = 32  # Without CUDA, the search for the best batch starts here. An engine that measures nothing uses it.
 SPARE_FRAMES = 75  # The run-away guard allows ten seconds beyond what the text could need.
-USUAL_FRAMES_PER_BYTE = 0.6  # Of text. Ordinary English takes about 0.5.
+USUAL_FRAMES_PER_BYTE = 0.6  # Of text, for reserving blocks and disk. Ordinary English takes about 0.5.
 
 
 def is_too_short(text: str, frames: int, *, marks_missing: bool) -> bool:
-    """No speaker fits four letters in a frame, and three is too many if a turn also lacks its end mark."""
+    """True at over four letters a frame, which nobody can say; or over three, if a turn lacks its end mark."""
     letters = filter(str.isalpha, unicodedata.normalize("NFC", text))
     count = sum(3 if unicodedata.east_asian_width(letter) == "W" else 1 for letter in letters)  # Wide ones are CJK.
     return frames * (3 if marks_missing else 4) < count
@@ -131,7 +131,7 @@ class Start(Message, frozen=True):
     role: Role
     device: str
     sharers: int  # How many workers are on this device.
-    brief: bool = False  # Whether it will have spoken before torch.compile would be done.
+    brief: bool = False  # It has so little to say that compiling would take longer than the speech.
     verbose: bool = False  # Whether it logs INFO lines.
 
 
@@ -150,10 +150,10 @@ class Job(Message, frozen=True, kw_only=True):
     lora: str | None = None
     check_ending: bool = False  # Whether `is_too_short` applies to it.
     listener: bool = False  # Somebody plays the audio as it comes, and has a place on this worker. See `Hold`.
-    live: bool = False  # The caller asked for that, so under overload it is the last to be let go.
-    arrived: float = 0.0  # When its reply arrived, on the front's clock. Under overload the newest is let go first.
+    live: bool = False  # It has priority=live, so under overload it is the last to become batch work.
+    arrived: float = 0.0  # When its reply arrived, on the front's clock. Under overload the newest yields first.
     refusable: bool = False  # It begins a live reply, so it is refused if it would have to wait for blocks.
-    speed: float = 1.0  # Of that playback.
+    speed: float = 1.0  # Of the listener's playback.
     buffered_seconds: float = 0.0  # Playback that the listener still has from earlier jobs and pauses.
     final: bool = True  # False if more text will come by `Append`.
     kv: bytes | None = None  # Its prefilled blocks, from a prefill worker.
@@ -208,7 +208,7 @@ class Ready(Message, frozen=True):
     mode: Mode
     model: Capabilities
     frame_seconds: float = 0.0  # Measured: one frame for one request.
-    batch: int = USUAL_BATCH  # It holds twice as many jobs. An explicit `batch_per_worker` takes its place.
+    batch: int = USUAL_BATCH  # Rows in a step, unless `batch_per_worker` is set. It has twice as many slots.
     kernels: tuple[str, ...] = ()  # The Triton kernels in use, or the instruction set of our CPU kernels.
     pace: Pace = Pace()
 

@@ -134,7 +134,7 @@ class TTSStream:
 
 
 def _cancel_soon(request: Request) -> None:
-    """The garbage collector can call this on a thread that holds the pool's lock, so the pool's timer acts on it."""
+    """Only set a flag for the pool's next tick: the garbage collector may call this under the pool's lock."""
     request.cancel_wanted = True
 
 

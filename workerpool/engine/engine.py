@@ -50,6 +50,11 @@ class Running(NamedTuple):
     began: float
 
 
+class StepTime(NamedTuple):
+    rows: int
+    seconds: float
+
+
 class VibeVoiceEngine:
     def __init__(
         self, ready: Ready, family: Family[Any], scheduler: Scheduler, trial: Trial, *, prefill_only: bool
@@ -62,7 +67,7 @@ class VibeVoiceEngine:
         self._events: list[Event] = []
         self._running: Running | None = None
         self._stats_are_stale = False
-        self._unobserved: list[tuple[int, float]] = []  # Rows and seconds of the steps since audio was last made.
+        self._unobserved: list[StepTime] = []  # The decode steps since the codec last ran.
 
     @property
     def busy(self) -> bool:
@@ -92,7 +97,7 @@ class VibeVoiceEngine:
 
     def pause(self, job_id: int, paused: bool) -> None:
         if sequence := self.sequences.get(job_id):
-            sequence.paused, sequence.served_at = paused, time.monotonic()  # A pause does not count as starvation.
+            sequence.paused, sequence.served_at = paused, time.monotonic()  # A pause does not count as waiting.
 
     def hold(self, change: Hold) -> None:
         if sequence := self.sequences.get(change.id):
@@ -109,40 +114,41 @@ class VibeVoiceEngine:
 
     def step(self) -> list[Event]:
         began = time.monotonic()
-        plan = self.scheduler.plan(list(self.sequences.values()), began) if self._running else None
+        plan = self._plan(began) if self._running else None  # Plan while the device is still busy.
         # Admission may swap a sequence out, so it cannot run beside a frame. Nothing else need delay the next one.
-        goes_straight_on = isinstance(plan, Decode) and all(
-            each.paused or (each.blocks and any(each.lengths)) for each in self.sequences.values()
-        )
+        starts_at_once = isinstance(plan, Decode) and not any(map(_needs_admission, self.sequences.values()))
         done = self._wait()
-        if plan and goes_straight_on and isinstance(plan := self._still_possible(plan), Decode):
+        if plan and starts_at_once and isinstance(plan := self._still_possible(plan), Decode):
             self._start(plan)
             return self._report(self._record(done), began)
         decoded = self._record(done)
-        admission.admit(list(self.sequences.values()), self.cache, began)
-        for sequence in list(self.sequences.values()):
-            if sequence.job.refusable and sequence.state is State.WAITING and not sequence.reported_admitted:
-                self._end(sequence, Refused(sequence.job.id))
-        self._report_progress()
+        self._admit(began)
         plan = plan and self._still_possible(plan)
         # The front learns of an admission before the work begins, so that queue time and prefill time stay apart.
         if not plan and not any(isinstance(event, Admitted) for event in self._events):
-            plan = self.scheduler.plan(list(self.sequences.values()), time.monotonic())
+            plan = self._plan(time.monotonic())
         match plan:
-            case Prefill(sequences, tokens):
-                while not _fits_in_memory(self._prefill, sequences, tokens):
-                    if not (tokens := tokens // 2):
-                        self._fail(sequences[0], OUT_OF_MEMORY)
-                        break
-                self._report_progress()
+            case Prefill():
+                self._prefill_what_fits(plan)
             case Decode():
                 self._start(plan)
                 decoded = decoded if self.family.is_async else self._record(self._wait())
         return self._report(decoded, began)
 
-    def _report(self, decoded: tuple[int, float] | None, began: float) -> list[Event]:
+    def _plan(self, now: float) -> Prefill | Decode | None:
+        return self.scheduler.plan(list(self.sequences.values()), now)
+
+    def _admit(self, now: float) -> None:
+        admission.admit(list(self.sequences.values()), self.cache, now)
+        for sequence in list(self.sequences.values()):
+            if sequence.job.refusable and sequence.state is State.WAITING and not sequence.reported_admitted:
+                self._end(sequence, Refused(sequence.job.id))
+        self._report_progress()
+
+    def _report(self, decoded: StepTime | None, began: float) -> list[Event]:
         assert self.sequences or self.cache.available == self.cache.blocks, "a block has leaked"
-        events, self._events = [*self._events, self._stats(*decoded or (0, time.monotonic() - began))], []
+        rows, seconds = decoded or StepTime(0, time.monotonic() - began)
+        events, self._events = [*self._events, self._stats(rows, seconds)], []
         return events
 
     def _still_possible(self, plan: Prefill | Decode) -> Prefill | Decode | None:
@@ -152,7 +158,17 @@ class VibeVoiceEngine:
         return plan._replace(sequences=left) if left else None
 
     def _has(self, sequence: Sequence) -> bool:
+        """False once it has ended or been cancelled."""
         return self.sequences.get(sequence.job.id) is sequence
+
+    def _prefill_what_fits(self, plan: Prefill) -> None:
+        """When memory runs out, try half as many tokens."""
+        sequences, tokens = plan
+        while not _fits_in_memory(self._prefill, sequences, tokens):
+            if not (tokens := tokens // 2):
+                self._fail(sequences[0], OUT_OF_MEMORY)
+                break
+        self._report_progress()
 
     def _prefill(self, batch: list[Sequence], tokens: int) -> None:
         began = time.monotonic()
@@ -184,7 +200,7 @@ class VibeVoiceEngine:
             sequence.slot = self.slots.restore(saved) if saved else self.slots.take(self.family.first_input(sequence))
 
     def _wait(self) -> Running | None:
-        """For the frame that is running, if any. Its sequences take their results."""
+        """Wait for the frame that is running, if any, and give its sequences their results."""
         done, self._running = self._running, None
         for part, download in done.parts if done else ():
             for sequence, row in zip(part, download.wait(), strict=False):
@@ -192,30 +208,36 @@ class VibeVoiceEngine:
                     self.family.follow(sequence, row)
         return done
 
-    def _record(self, done: Running | None) -> tuple[int, float] | None:
-        """Send a finished frame's audio, and learn from its time. Returns its rows and seconds."""
+    def _record(self, done: Running | None) -> StepTime | None:
+        """Send a finished frame's audio, and learn from its time."""
         if not done:
             return None
         plan, parts, began = done
         if not (batch := [sequence for part, _ in parts for sequence in part]):
             return None
         most, first = (min(n, self.family.most_pending(len(batch))) for n in (plan.most_pending, plan.first_pending))
-        pending = [each for each in batch if each.pending and self._has(each)]
-        pending = [each for each in pending if each.frames >= first or each.state is not State.DECODE]
-        # When one must be sent all are, since the decoder's weights are read for any number of them.
-        pending = pending if any(_must_send(each, most) for each in pending) else []
-        for group in [[e for e in pending if len(e.pending) == count] for count in {len(e.pending) for e in pending}]:
-            self._in_halves_if_needed(self._send_audio, group)
+        sent = self._send_if_due(batch, most, first)
         now = self._running.began if self._running else time.monotonic()
         for sequence in batch:
             sequence.served_at = now
-        self._unobserved.append((len(batch), (now - began) / self.scheduler.slowdown(batch)))
-        if pending or most <= 1:
+        self._unobserved.append(StepTime(len(batch), (now - began) / self.scheduler.slowdown(batch)))
+        if sent or most <= 1:  # One run of the codec serves several steps, so learn from their mean.
             rows, seconds = (sum(each) / len(each) for each in zip(*self._unobserved, strict=True))
             self.scheduler.decode.observe(rows, seconds)
             self._unobserved.clear()
         self._report_progress()
-        return len(batch), now - began
+        return StepTime(len(batch), now - began)
+
+    def _send_if_due(self, batch: list[Sequence], most_pending: float, first_pending: float) -> bool:
+        """If one sequence's frames are due, send everybody's: the codec reads its weights once for any number."""
+        ready = [each for each in batch if each.pending and self._has(each)]
+        ready = [each for each in ready if each.frames >= first_pending or each.state is not State.DECODE]
+        if not any(_must_send(each, most_pending) for each in ready):
+            return False
+        # The rows of one run of the codec must have the same number of frames.
+        for group in [[e for e in ready if len(e.pending) == count] for count in {len(e.pending) for e in ready}]:
+            self._in_halves_if_needed(self._send_audio, group)
+        return True
 
     def _send_audio(self, batch: list[Sequence]) -> None:
         for sequence, pcm in zip(batch, self.family.audio(batch), strict=True):
@@ -288,7 +310,12 @@ def _fits_in_memory(work: Callable[..., None], *arguments: object) -> bool:
     return True
 
 
+def _needs_admission(sequence: Sequence) -> bool:
+    """It waits for blocks, or has nothing in them yet."""
+    return not sequence.paused and not (sequence.blocks and any(sequence.lengths))
+
+
 def _must_send(sequence: Sequence, most: float) -> bool:
-    """At the scheduler's limit, at a third of its frames so far, or when it can make no more."""
+    """Its pending frames are at the scheduler's limit, over a third of all so far, or the last it can make."""
     count = len(sequence.pending)
     return count >= most or 3 * count > sequence.frames or sequence.state is not State.DECODE

@@ -9,7 +9,7 @@ SavedSlot = tuple[Tensor, Tensor]
 class Slots:
     def __init__(self, count: int, hidden: int, state_size: int, device: torch.device) -> None:
         self.free = list(range(count))
-        self.scratch = count  # One more, for the writes of padding rows and of rows that make no frame.
+        self.scratch = count  # An extra slot, for the writes of padding rows and of rows that make no frame.
         self.inputs = torch.zeros(count + 1, hidden, device=device)
         self.codec_state = torch.zeros(count + 1, state_size, device=device)
 

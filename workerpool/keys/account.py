@@ -1,4 +1,4 @@
-"""One key's way into the pool. Use it only from the event loop."""
+"""Submits one key's work to the pool, within that key's limits. Use it only from the event loop."""
 
 import asyncio
 import contextlib
@@ -22,11 +22,11 @@ class Account:
         self.name, self.terms = name, terms
         self._pool = pool
         self._allowance = Allowance(terms.characters_per_minute)
-        # The locks serve waiters in order. With only one, a request that waits for a slot would hold up the text
-        # of the incremental reply that has that slot.
+        # The locks serve waiters in order. There are two, since a request that waits at the limit of concurrent
+        # requests must not block the text of a running reply, which has to end first.
         self._next_for_characters, self._next_for_request = asyncio.Lock(), asyncio.Lock()
         self._revoked = False
-        self._visits = set[asyncio.Timeout]()
+        self._open_scopes = set[asyncio.Timeout]()  # One for each running `until_revoked` block.
         pool.metrics.add_key(name)
 
     def submit(
@@ -96,21 +96,21 @@ class Account:
 
     def revoke(self) -> None:
         self._revoked = True
-        for visit in self._visits:
-            visit.reschedule(0)
+        for scope in self._open_scopes:
+            scope.reschedule(0)
 
     @contextlib.asynccontextmanager
     async def until_revoked(self) -> AsyncIterator[None]:
         """If the key is revoked, the block is cancelled as by a hang-up, and Unauthorized is raised."""
         try:
-            async with asyncio.timeout(None) as visit:
-                self._visits.add(visit)
+            async with asyncio.timeout(None) as scope:
+                self._open_scopes.add(scope)
                 try:
                     yield
                 finally:
-                    self._visits.remove(visit)
+                    self._open_scopes.remove(scope)
         except TimeoutError:
-            if visit.expired():
+            if scope.expired():
                 raise Unauthorized(_REVOKED) from None
             raise
 

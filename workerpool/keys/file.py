@@ -47,7 +47,7 @@ def read_keys(path: str) -> list[Entry]:
     try:
         with expand_home(path).open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:  # The path stays out: it is a key if --api_key was meant.
+    except OSError as error:  # Do not quote the path: if --api_key was meant, it is a key.
         raise SetupError(f"--api_keys: cannot read the file ({error.strerror}). A single key is --api_key") from None
     try:
         return parse_keys(data)

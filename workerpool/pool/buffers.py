@@ -13,7 +13,7 @@ from typing import IO
 from workerpool.units import FRAME_SAMPLES, SAMPLE_BYTES, SAMPLE_RATE
 
 SECOND = SAMPLE_RATE * SAMPLE_BYTES
-TAKE_BYTES = SECOND - SECOND % (FRAME_SAMPLES * SAMPLE_BYTES)  # A reader who stops early has whole frames.
+TAKE_BYTES = SECOND - SECOND % (FRAME_SAMPLES * SAMPLE_BYTES)  # Whole frames, for a reader who stops early.
 SPOOL_BYTES = 60 * SECOND  # A longer whole reply waits on disk.
 EXTENT_BYTES = 4 * SECOND  # A job's frames are written this many at a time, which keeps the list of extents short.
 

@@ -1,7 +1,7 @@
 """Finds the job that makes workers die, at little cost to the jobs that were beside it.
 
-Most deaths are no job's fault, so after one the jobs run together again. Those that are in a second become suspects,
-which never share a worker, until one of them is found to be the cause.
+Most deaths are no job's fault, so after one the jobs run together again. Jobs that see a second death become
+suspects. No two suspects share a worker, so the next death shows which is the cause.
 """
 
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ def blame(
         request.crashes += 1
     for job in accepted:
         job.crashes += 1
-        job.crashed_at = max(job.crashed_at, job.samples)  # It only grows, so reruns come to an end.
+        job.crashed_at = max(job.crashed_at, job.samples)  # It only grows, so no job is cleared and rerun forever.
         job.suspect = job.crashes > 1
     if given_up:
         for request in requests:

@@ -51,7 +51,7 @@ def gpus_for_auto(settings: Settings) -> list[str]:
     for card in cards:
         if card.problem and usable:
             log.warning("--device auto cannot use %s: %s", card.device, card.problem)
-    # With no count, a card is left out once the model turns out not to fit. A counted worker must start.
+    # With --workers each worker must start, so skip full cards now. Without it, one that fails is left out later.
     return [card.device for card in (_with_room(usable) if settings.workers else usable)]
 
 

@@ -20,10 +20,10 @@ class Listener:
     def __init__(self) -> None:
         self.closed = False
         self.first: Request | None = None  # Its owner, options and arrival stand for the whole reply.
-        self.requests = collections.deque[Request]()  # From the first that has not ended.
+        self.requests = collections.deque[Request]()  # In order, starting at the first that has not ended.
         self.worker: Worker | None = None  # Where it has a place.
         self.was_held = False  # It has played with a place.
-        self.gives_way = False
+        self.gives_way = False  # It needs no place for now: it is far ahead, paused or silent.
         self.played_until = 0.0  # When the audio of its ended requests runs out.
         self.buffered = 0.0  # Seconds, at the last update.
         self.active_at = 0.0  # When it last had audio to play, or text that was not yet spoken.

@@ -1,4 +1,8 @@
-"""Which listeners each worker holds. To have a place on a worker is to be served in real time, with a slot."""
+"""Which listeners each worker holds.
+
+A place is a worker's promise to make one listener's audio in real time, so its speed limits how many it has. A slot
+is only room for a job: batch work has slots and no places. `assignment` gives out the slots.
+"""
 
 import collections
 import math
@@ -12,11 +16,11 @@ from workerpool.pool.request import Request, Standing
 from workerpool.pool.worker import Worker
 from workerpool.units import FRAME_SECONDS
 
-MOST_LOAD = 0.9  # Of real time: what the listeners' frames may take when another listener is taken on.
+MOST_LOAD = 0.9  # A worker takes on a listener only if all its listeners' frames fit in this part of real time.
 NEAR_UNDERRUN = 1.5  # Buffered seconds at which a stream that gave way takes its place back from a newer one.
 MEASURE_INTERVAL = 30.0  # Seconds. Refusals make idle workers time themselves again, at most this often.
-# Streams with no priority are a crowd when there are at least CROWD for each place,
-# and a full batch makes a frame in less than CROWD_COST of the time that a batch of only the listeners takes for it.
+# A worker is crowded, and runs new streams as batch work, when it has at least CROWD streams for each place
+# and a row of a full batch costs less than CROWD_COST times a row of a batch of only its listeners.
 CROWD, CROWD_COST = 4, 0.75
 
 
@@ -29,7 +33,7 @@ class Places:
         self._workers, self._requests, self._choose = [each for each in workers if each.decodes], requests, choose
         self._listeners: dict[Listener, None] = {}
         self._listener_of: dict[Request, Listener] = {}
-        self._wanting: dict[Listener, None] = {}
+        self._wanting: dict[Listener, None] = {}  # Those who need a place and have none.
         self._held: dict[Worker, dict[Listener, None]] = {worker: {} for worker in self._workers}
         self._changed: list[Request] = []
         self._measured_at = -math.inf
@@ -58,7 +62,7 @@ class Places:
                 raise self._refusal()
 
     def changed(self, request: Request, now: float, *, more_text: bool = False) -> None:
-        """It has ended, been paused or got more text."""
+        """The request has ended, been paused or resumed, or got more text."""
         if listener := self._listener_of.get(request):
             listener.active_at = now if more_text else listener.active_at
             if request.times.ended is not None:
@@ -78,6 +82,7 @@ class Places:
                 self._hold(listener, worker, now)
 
     def lose(self, worker: Worker, now: float) -> None:
+        """It has died, so its listeners need new places."""
         for listener in list(self._held.get(worker, ())):
             self._release(listener)
             self._update(listener, now)
@@ -129,7 +134,7 @@ class Places:
         return worker.places < 2 * worker.batch - min(worker.batch, worker.slots_taken()[Standing.BATCH] + waiting)
 
     def _fitting(self, workers: list[Worker], prepared: Prepared) -> list[Worker]:
-        """Those that are fast enough for one more."""
+        """The workers that have the speed and the context for this listener too."""
         context = min(prepared.model.context, max(worker.context for worker in self._workers if worker.info))
         return [
             worker
@@ -139,7 +144,10 @@ class Places:
         ]
 
     def _displaced_by(self, listener: Listener) -> Listener | None:
-        """The newest stream that came after it and is not live. Of another owner's, only if that owner has more."""
+        """Whose place it may take: the newest stream that came after it and is not live.
+
+        Another owner's stream counts only if that owner has more places.
+        """
         lead, places = listener.lead, self._places_by_owner()
         for worker in self._workers:
             held = self._held[worker]
@@ -162,7 +170,7 @@ class Places:
         return collections.Counter(listener.lead.owner for each in self._held.values() for listener in each)
 
     def _can_serve(self, listener: Listener, worker: Worker) -> bool:
-        """A job stays on the worker that has begun it, and nobody waits for one worker while another is ready."""
+        """False if another worker has its running job, or if this worker is not ready and another is."""
         if worker.state != "ready" and any(other.state == "ready" for other in self._workers):
             return False
         running = listener.requests[0].jobs.running if listener.requests else []
@@ -197,7 +205,7 @@ class Places:
             if request.standing is not standing:
                 request.standing = standing
                 self._changed.append(request)
-            standing = Standing.AHEAD  # Later requests are made in spare time, so a reply takes one row.
+            standing = Standing.AHEAD  # Its later requests run in spare time, so that it needs only one place.
 
     def _hold(self, listener: Listener, worker: Worker, now: float) -> None:
         self._held[worker][listener] = None
@@ -215,7 +223,7 @@ class Places:
         self._wanting.pop(listener, None)
 
     def _measure_idle_workers(self, now: float) -> None:
-        """One that was timed on a busy machine would otherwise refuse everybody, and so never learn its speed."""
+        """A worker that was timed on a busy machine may refuse everybody, and so never learn its real speed."""
         idle = [worker for worker in self._workers if worker.state == "ready" and not worker.jobs]
         if idle and now - self._measured_at >= MEASURE_INTERVAL:
             self._measured_at = now

@@ -8,7 +8,7 @@ from workerpool.pool.request import Request
 from workerpool.settings import Settings
 from workerpool.units import MAX_SECONDS, SAMPLE_BYTES
 
-FREE_BYTES = 2**20  # So small a take stays in memory, and is served even when the spool is full.
+FREE_BYTES = 2**20  # A take up to this size stays in memory, and is served even when the spool is full.
 
 
 class SpoolQuota:
@@ -34,7 +34,7 @@ class SpoolQuota:
                 self._holders.add(take)
 
     def grow(self, take: Request) -> None:
-        """A take that is longer than expected may overdraw: others' replies must not end accepted work."""
+        """A take that runs long may push the total over the quota: accepted work never fails for others' sake."""
         if self._checked_size([take]) > take.spool_share:
             self.hold([take])
 

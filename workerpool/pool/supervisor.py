@@ -22,11 +22,11 @@ RELOAD_STALL = 600  # Seconds that a worker's second start may stay in one stage
 
 def plan_workers(settings: Settings, gpus: Sequence[str] = (), *, brief: bool = False) -> list[Worker]:
     """Spread the workers over the devices. `gpus` are those that `--device auto` stands for, if they are known."""
-    places, optional = gpus or settings.devices, len(gpus) > 1 and not settings.workers
+    available, optional = gpus or settings.devices, len(gpus) > 1 and not settings.workers
     decoding: Role = "decode" if settings.prefill_workers else "direct"
-    roles: list[Role] = [decoding for _ in range(settings.workers or len(places))]
+    roles: list[Role] = [decoding for _ in range(settings.workers or len(available))]
     roles += ["prefill" for _ in range(settings.prefill_workers)]
-    devices = [places[index % len(places)] for index in range(len(roles))]
+    devices = [available[index % len(available)] for index in range(len(roles))]
     verbose = log.isEnabledFor(logging.INFO)
     return [
         Worker(index, Start(settings, role, device, devices.count(device), brief, verbose), optional)
@@ -45,7 +45,7 @@ class Supervisor:
     ) -> None:
         self.dispatcher, self.settings, self.workers = dispatcher, dispatcher.settings, dispatcher.workers
         self.failure: SetupError | None = None  # Set when no worker can be started.
-        self.unloaded = False  # From an idle unload until a worker is back, or fails or stalls on its way.
+        self.unloaded = False  # True from an idle unload until a decode worker is ready again, fails or stalls.
         self.model: Capabilities | None = None  # From the first Ready on. It has the workers' smallest context.
         self._warn_if_slow = warn_if_slow  # Until it has warned once.
         self._library, self._connect = library, connect
@@ -74,7 +74,7 @@ class Supervisor:
                     self.replace(worker, str(error), now)
 
     def postpone(self, seconds: float, now: float) -> None:
-        """The front itself stood still for this long, so it heard nothing, and that is held against nobody."""
+        """The front stood still for this long and could hear nothing, so extend every timeout by it."""
         for worker in self.workers:
             worker.last_event_at = min(now, worker.last_event_at + seconds)
             worker.loading_at = min(now, worker.loading_at + seconds)

@@ -27,7 +27,7 @@ class Worker:
     id: int
     start: Start
     optional: bool = False  # `--device auto` added it, so the pool goes on without it if it cannot start.
-    left_out: bool = False  # That has happened.
+    left_out: bool = False  # It is optional, and could not start.
     state: Literal["starting", "ready", "stopped"] = "stopped"
     link: Link | None = None
     epoch: int = 0  # Goes up at each stop, so that late events from the old process are ignored.
@@ -59,7 +59,7 @@ class Worker:
 
     @property
     def pace(self) -> Pace:
-        """An idle worker measures nothing, so a slow spell at the end of its last work is not held against it."""
+        """Its latest speed. An idle worker cannot correct that, so it counts as no slower than at start-up."""
         first = self.info.pace if self.info else Pace()
         latest = self.stats.pace or first
         return latest if self.slots_taken() else min(first, latest, key=lambda pace: pace.seconds(1))
@@ -76,7 +76,10 @@ class Worker:
         return Counter([request.standing for request, job in self.jobs.values() if not job.paused])
 
     def free_slots(self, standing: Standing) -> int:
-        """With those that can be taken from others. Batch work gets only half, so streams never queue behind it."""
+        """How many slots this standing can get, counting those of weaker streams, which would be paused.
+
+        A worker has two batches of slots. Batch work may use only one, so streams never queue behind it.
+        """
         if self.state != "ready":
             return 0
         batch, taken = self.batch, self.slots_taken()
@@ -87,8 +90,8 @@ class Worker:
 
     def giving_way(self, now: float) -> JobRecord | None:
         """The job that must be paused before another gets a slot. None if a slot is free."""
-        seated = [(request, job) for request, job in self.jobs.values() if not job.paused]
-        if len(seated) < 2 * self.batch:
+        running = [(request, job) for request, job in self.jobs.values() if not job.paused]
+        if len(running) < 2 * self.batch:
             return None
-        streams = (pair for pair in seated if pair[0].standing is not Standing.BATCH)
+        streams = (pair for pair in running if pair[0].standing is not Standing.BATCH)
         return max(streams, key=lambda pair: (pair[0].standing, pair[0].buffered_seconds(now), pair[0].since))[1]

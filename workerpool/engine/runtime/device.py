@@ -51,8 +51,16 @@ def wait_for(device: torch.device) -> float:
     return time.monotonic()
 
 
+def mean_seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    """The time of one run, until the device has finished it. The repeats are queued with no wait between."""
+    began = wait_for(device)
+    for _ in range(repeats):
+        work()
+    return (wait_for(device) - began) / repeats
+
+
 def total_and_free_memory(device: torch.device) -> tuple[int, int]:
-    """Only a card says what is free. A host's memory counts as all free, since its caches give way."""
+    """Only a card says what is free. A host's memory counts as all free, since the system can drop its caches."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         return total, free
@@ -69,7 +77,7 @@ def _best_device() -> torch.device:
 
 
 def _cards() -> list[Card]:
-    """Most free memory first. If torch counts none on a machine that has NVIDIA's driver, the first, to learn why."""
+    """Most free memory first. If there is a driver but torch sees no card, cuda:0 is listed, to be diagnosed."""
     has_driver = bool(shutil.which("nvidia-smi") or any(Path("/dev").glob("nvidia[0-9]*")))
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     count = torch.cuda.device_count() or int(has_driver and not is_hidden)
@@ -118,11 +126,3 @@ def _cuda_problem(device: torch.device) -> str | None:
 if __name__ == "__main__":
     probed = [msgspec.structs.replace(card, problem=problem_with(torch.device(card.device))) for card in _cards()]
     print(msgspec.json.encode(probed).decode())
-
-
-def mean_seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
-    """Until the device has done it. The repeats are given to it without waiting in between."""
-    began = wait_for(device)
-    for _ in range(repeats):
-        work()
-    return (wait_for(device) - began) / repeats

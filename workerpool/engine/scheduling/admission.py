@@ -15,7 +15,7 @@ STARVED_SECONDS = 30.0  # When the oldest sequence has waited this long, it rank
 
 
 def admit(sequences: list[Sequence], cache: KVCache, now: float) -> None:
-    """Give blocks to the waiting sequences that fit. Smaller ones backfill, unless one that has starved waits."""
+    """Give blocks to the waiting sequences that fit. Smaller ones backfill, but never past a starved one."""
     if oldest := next((each for each in sequences if not each.is_idle), None):
         oldest.starved |= oldest.state is State.WAITING and now - oldest.served_at > STARVED_SECONDS
     ranked, backfill = _ranked(sequences), True
@@ -23,6 +23,7 @@ def admit(sequences: list[Sequence], cache: KVCache, now: float) -> None:
         if backfill and sequence.state is State.WAITING:
             _admit(sequence, ranked[:rank], ranked[rank + 1 :], cache)
             backfill = bool(sequence.blocks) or not sequence.starved
+        # Once a shared prefix has been prefilled, each sequence that waited for it starts from its end.
         blocks = sequence.blocks
         if blocks and blocks.prefix and blocks.prefix.filled and not any(sequence.lengths):
             cache.copy_last_blocks(blocks)
@@ -38,7 +39,10 @@ def grow(batch: list[Sequence], sequences: list[Sequence], cache: KVCache) -> li
 
 
 def _ranked(sequences: list[Sequence]) -> list[Sequence]:
-    """Playing listeners, new live ones, the starved, other listeners, batch work, the idle. In each, oldest first."""
+    """By claim on blocks, and oldest first among equals.
+
+    The order is: playing listeners, new live ones, the starved, other new listeners, batch work, and idle sequences.
+    """
     playing = {each for each in sequences if each.job.listener and each.underrun_at is not None}
     live = {each for each in sequences if each.job.listener and each.job.live} - playing
     return sorted(

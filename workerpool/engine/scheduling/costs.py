@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-NEARLY_FREE = 1.2  # A step may always grow to this many times its least cost.
-SETTLING = 0.05  # The weight of one step in the steady cost.
+NEARLY_FREE = 1.2  # A step may always take this many times as long as the smallest step.
+SETTLING = 0.05  # The weight of one step in the moving average, `steady`.
 
 
 @dataclass
 class Cost:
-    """Seconds that a step takes for its size: a line that is measured at start-up, and then follows the machine."""
+    """Seconds that a step takes for its size: a straight line, measured at start-up and corrected as it runs."""
 
     fixed: float
     each: float

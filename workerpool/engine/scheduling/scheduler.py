@@ -15,16 +15,18 @@ from workerpool.messages import Pace
 
 SAFETY = 0.5  # A step is planned to take this much of the time before a deadline, since its cost is an estimate.
 LONGEST_STEP = 2.0  # Seconds. Arrivals and cancellations wait for the step that is running.
-BUFFER_STEPS, LEAST_BUFFER = 20, 0.5  # Listeners keep this many lone steps buffered, and at least this many seconds.
-HEAD_SHARE = 0.3  # Of a frame's time, in both families: what grows with the diffusion steps.
+BUFFER_STEPS = 20  # A listener's buffer lasts as long as this many one-row steps.
+LEAST_BUFFER = 0.5  # Seconds.
+HEAD_SHARE = 0.3  # The diffusion head's share of a frame's time, in both families. It grows with the steps.
 PATIENCE = 10.0  # Seconds past its deadline at which work runs even if a listener might underrun.
 LISTENER_MEMORY = 60.0  # For this many seconds after a listener, steps stay short for the next one.
-GAVE_WAY = 3.0  # Seconds. Batch work that came with a larger buffer is a listener who has given way.
+GAVE_WAY = 3.0  # Seconds. Batch work with a larger buffer is a stream that gave up its place, and will want it back.
 UNNOTICED_STEP = 0.015  # Seconds. No listener gains from a shorter step, and on a GPU it would shrink the batch.
 LEAST_PENDING = 2  # Frames decoded at once, whatever the deadline: a player's own buffer covers the wait for one.
-CROWDED_LOAD, CROWDED_FRAMES = 0.7, 4  # Past that load buffers hardly grow, so a listener starts with this many frames.
-SENTENCE, MOST_TOKENS = 32, 1024  # A typical prompt, and a bound on one pass's activations.
-SENTENCE_FRAMES = 40  # What that prompt becomes.
+CROWDED_LOAD = 0.7  # Of real time. Past this load, buffers hardly grow.
+CROWDED_FRAMES = 4  # So there a listener's first audio has this many frames.
+SENTENCE_TOKENS, SENTENCE_FRAMES = 32, 40  # A typical sentence, as a prompt and as speech.
+MOST_TOKENS = 1024  # In one pass of prefill, to bound its activations.
 EASED_LOAD = 0.9  # Of real time. When its listeners take more than all of it, a worker keeps those who fit in this.
 
 
@@ -43,17 +45,17 @@ class Scheduler:
     def __init__(self, batch: int, steps: int, prefill: Cost, decode: Cost) -> None:
         """The costs are for tokens, and for rows that take `steps` diffusion steps."""
         self.batch, self._steps, self.prefill, self.decode = batch, steps, prefill, decode
-        self._held: set[Sequence] = set()
-        self._load = self._load_with_another = 0.0  # The part of real time that they take.
+        self._held: set[Sequence] = set()  # The listeners that it can keep up with.
+        self._load = self._load_with_another = 0.0  # The part of real time that the held take, and with one more.
         # Batch work ages as a group, or a long queue would take every step.
         self._batch_ran_at = dict.fromkeys((State.PREFILL, State.DECODE), -math.inf)
         self._listener_seen_at = -math.inf
 
     @property
     def pace(self) -> Pace:
-        """Each frame also bears its share of a sentence's prefill."""
+        """What the front is told. A row's cost includes one frame's share of a sentence's prefill."""
         fixed, each = self.decode.steady
-        prefill = Cost(*self.prefill.steady).seconds(SENTENCE) / SENTENCE_FRAMES
+        prefill = Cost(*self.prefill.steady).seconds(SENTENCE_TOKENS) / SENTENCE_FRAMES
         return Pace(fixed, each + prefill, HEAD_SHARE / self._steps, self._steps)
 
     def plan(self, sequences: list[Sequence], now: float) -> Prefill | Decode | None:
@@ -62,7 +64,7 @@ class Scheduler:
         states = {each: state for each in sequences if (state := each.state) in self._batch_ran_at}
         if not states:
             return None
-        self._hold([each for each in states if each.job.listener])
+        self._choose_held([each for each in states if each.job.listener])
         held, longest = self._held, self._longest_step(now)
         # Batch work is due this long after it last ran, so this is also the buffer that listeners keep.
         delay = min(max(LEAST_BUFFER, BUFFER_STEPS * self.decode.seconds(1)), LONGEST_STEP)
@@ -80,7 +82,8 @@ class Scheduler:
         listeners = [each for each in ordered if each in held and states[each] is State.DECODE]
         due = [each for each in listeners if deadline(each) < now + delay]
         buffered, slowdown = deadline(listeners[0]) - now if listeners else math.inf, self.slowdown(listeners)
-        spare = SAFETY * (buffered - slowdown * self.decode.seconds(len(due)))  # For all but the frames that are due.
+        # The time that other work may take before the frames that are due would be late.
+        spare = SAFETY * (buffered - slowdown * self.decode.seconds(len(due)))
         # A row with more diffusion steps slows its whole batch, so it joins only if there is time for that.
         slowest = slowdown + max(spare, 0) / self.decode.seconds(len(due) + 1)
         is_due = set(due)
@@ -98,7 +101,8 @@ class Scheduler:
         # Try the most urgent sequence. If it must wait for the buffers to grow, only a listener may pass it.
         for first in ordered[:1] + [each for each in ordered if each in held][:1]:
             if states[first] is State.PREFILL:
-                useful = min(first.prefill_left, SENTENCE)  # Each pass reads all the weights, so less is a waste.
+                # Each pass reads all the weights, so a shorter one is a waste.
+                useful = min(first.prefill_left, SENTENCE_TOKENS)
                 if first in overdue or self.prefill.seconds(useful) <= spare:
                     prompts = [e for e in ordered if states[e] is State.PREFILL and (e in held) == (first in held)]
                     self._note_run(State.PREFILL, prompts, now)
@@ -108,6 +112,7 @@ class Scheduler:
                 serves_listeners = held or longest < LONGEST_STEP
                 rows = self.decode.size(seconds / self.slowdown(due + others)) if serves_listeners else self.batch
                 return decode(due[: self.batch - 1] + others[: max(1, rows - len(due))])
+        # Only listeners can run. Other rows join those that are due if they add almost nothing to the step.
         return decode((due + others)[: max(len(due), self.decode.size(0))] if due else listeners)
 
     def slowdown(self, rows: Iterable[Sequence]) -> float:
@@ -117,8 +122,8 @@ class Scheduler:
     def _slowdown(self, steps: int) -> float:
         return 1 + HEAD_SHARE * (steps / self._steps - 1)
 
-    def _hold(self, listeners: list[Sequence]) -> None:
-        """Hold all if it can. Otherwise the live come first, and then those who came first."""
+    def _choose_held(self, listeners: list[Sequence]) -> None:
+        """Keep every listener if the worker is fast enough. If not, prefer the live ones, and then the oldest."""
         pace = self.pace
 
         def load(rows: list[Sequence], more: int = 0) -> float:
@@ -135,7 +140,8 @@ class Scheduler:
         """While another listener may come, a step is shorter than that listener's own first audio takes."""
         if self._load_with_another > 1 or now - self._listener_seen_at >= LISTENER_MEMORY:
             return LONGEST_STEP
-        return min(LONGEST_STEP, max(UNNOTICED_STEP, 0.7 * (self.prefill.seconds(SENTENCE) + self.decode.seconds(1))))
+        first_audio = self.prefill.seconds(SENTENCE_TOKENS) + self.decode.seconds(1)
+        return min(LONGEST_STEP, max(UNNOTICED_STEP, 0.7 * first_audio))
 
     def _note_run(self, state: State, sequences: list[Sequence], now: float) -> None:
         if not self._held.issuperset(sequences):
@@ -145,7 +151,7 @@ class Scheduler:
 
 
 def note_audio(sequence: Sequence, seconds: float, now: float) -> None:
-    """Its listener plays this audio as soon as what it has already runs out."""
+    """Move its deadline on by this much audio, counted from now if its buffer has already run out."""
     sequence.underrun_at = max(now, sequence.underrun_at or now) + seconds / sequence.job.speed
 
 
