@@ -8,12 +8,13 @@ import torch
 from tests import parity
 from tests.engine.rig import Rig, torch_products
 from tests.engine.test_graphs import capture, few_graphs  # noqa: F401
-from tests.lora.saved import decibels, in_one_batch, two_adapters
+from tests.lora.saved import decibels, factors, in_one_batch, two_adapters, write
 from workerpool.engine.check.examine import inspect
 from workerpool.engine.program import Program
 from workerpool.engine.runtime import compilation, memory
 from workerpool.engine.runtime.trial import Trial
 from workerpool.engine.scheduling.admission import _swap_out
+from workerpool.errors import SetupError
 from workerpool.messages import Prefilled, Start, Stats
 from workerpool.model import kernels
 from workerpool.model.formats import TorchFormat
@@ -86,6 +87,12 @@ def test_the_arithmetic_of_a_gpu_stays_near(lora, wanted):
         assert first_frames(load(lora, no_compile=True), wanted) > 22
 
 
+def test_an_adapter_that_would_overflow_into_every_row_is_refused(lora, tmp_path):
+    diverged = write(tmp_path, {name: 1e7 * t if "lora_B" in name else t for name, t in factors().items()})
+    with pytest.raises(SetupError, match=r"--lora diverged: its weights are too large for torch\.float16"):
+        load(lora | {"diverged": diverged}, dtype="float16", no_compile=True)
+
+
 def test_swapping_out_at_every_step_changes_nothing(lora, wanted):
     rig = load(lora)
     jobs = [rig.add(**each) for each in MIXED]
@@ -126,7 +133,8 @@ def test_what_the_warm_up_compiled_takes_any_mix(lora, wanted, caplog, monkeypat
     model = rig.family.model
     regions = [region for region in rig.family.regions if region not in model.decoder.blocks + model.semantic.blocks]
     try:
-        assert compilation.compile_regions(regions, 1e-3, Trial(rig.family, len(MIXED), 2).warm_up)
+        # One row warms up only the first adapter, so the head of the second is first run while serving.
+        assert compilation.compile_regions(regions, 1e-3, Trial(rig.family, 1, 2).warm_up)
         assert worst(wanted, in_one_batch(rig, MIXED)) >= 60
         assert capture(rig, how=lambda call: call, steps=4) and "left out" not in caplog.text
         assert worst(wanted, in_one_batch(rig, MIXED)) >= 60

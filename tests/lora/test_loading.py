@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests import parity
-from tests.lora.saved import factors, tensors_of, trained, write
+from tests.lora.saved import factors, save_whole_parts, tensors_of, trained, write
 from workerpool.errors import SetupError
 from workerpool.model.source import open_adapters, open_model
 from workerpool.settings import Settings
@@ -67,6 +67,8 @@ def test_a_tensor_that_cannot_be_used_is_named(more, message, tmp_path):
         {"option_of_a_later_release": 2},
         {"r": 0},
         {"lora_alpha": "much"},
+        {"lora_alpha": float("nan")},
+        {"alpha_pattern": {"q_proj": float("inf")}},
     ],
     ids=str,
 )
@@ -205,3 +207,44 @@ def test_only_the_long_form_models_take_adapters(model, tmp_path):
 def test_a_flag_that_is_not_one_name_for_one_path_is_refused(given):
     with pytest.raises(SetupError, match="--lora: "):
         Settings.checked(lora=given)
+
+
+@pytest.mark.parametrize(
+    ("file", "part"),
+    [
+        ("diffusion_head_full.pt", "prediction_head"),
+        ("prediction_head/model.safetensors", "prediction_head"),
+        ("acoustic_connector/weights.pth", "acoustic_connector"),
+        ("semantic_connector.pt", "semantic_connector"),
+    ],
+)
+def test_a_part_saved_under_another_usual_name_is_used(file, part, tmp_path):
+    save_file(factors(), tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"r": 4}')
+    torch.save({"state": {}}, tmp_path / "optimizer.pt")
+    (path := tmp_path / file).parent.mkdir(exist_ok=True)
+    (save_file if path.suffix == ".safetensors" else torch.save)(trained(part, 0), path)
+    assert opened(mine=tmp_path)[0].replaced.keys() == {f"{part}.{name}" for name in tensors_of(part)}
+
+
+def test_a_head_is_not_served_without_the_language_adapter_that_lies_in_a_subfolder(tmp_path):
+    save_whole_parts(tmp_path, trained("prediction_head", 0))
+    write(tmp_path / "llm")
+    with pytest.raises(SetupError, match=r"llm/adapter_model\.safetensors would have no effect"):
+        opened(mine=tmp_path)
+
+
+def test_a_run_that_trained_only_the_head_is_not_a_model(tmp_path):
+    """The trainer then saves the whole language model, with its config, in the adapter's folder."""
+    save_whole_parts(tmp_path, trained("prediction_head", 0))
+    save_file(tensors_of("language_model"), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
+    with pytest.raises(SetupError, match=r"is a LoRA adapter. Pass it with --lora"):
+        opened(tmp_path)
+
+
+def test_only_the_first_start_reads_the_weights_for_their_digest(tmp_path, monkeypatch):
+    model = str(parity.rewritten(tmp_path, lambda *both: both))
+    digest = open_model(model)[0].digest()
+    monkeypatch.setattr("workerpool.model.checkpoint.digest_of", None)
+    assert open_model(model)[0].digest() == digest

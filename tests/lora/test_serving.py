@@ -27,7 +27,7 @@ OPEN = """
 import sys
 from workerpool.model.source import open_adapters, open_model
 from workerpool.settings import Settings
-for model, *lora in map(str.split, sys.argv[1:]):
+for model, *lora in map(str.split, sys.stdin):
     try:
         settings = Settings.checked(model=model, lora=lora)
         checkpoint, _ = open_model(model, adapter_paths=settings.adapters.values())
@@ -118,14 +118,25 @@ def test_a_model_that_needs_a_voice_refuses_none(kind, tmp_path):
         VoiceLibrary(tmp_path, "none").use(model)
 
 
-def opened_from(hub, *starts):  # noqa: F811
-    """A line for each `MODEL NAME=PATH`. The hub's library reads its address once, so this needs a process."""
-    return subprocess.check_output(
-        [sys.executable, "-c", OPEN, *starts], env=os.environ | hub.env, text=True
-    ).splitlines()
+@pytest.fixture
+def opened(hub):  # noqa: F811
+    """Gives a line for each `MODEL NAME=PATH`. The hub's library reads its address once, so this needs a process."""
+    with subprocess.Popen(
+        [sys.executable, "-uc", OPEN],
+        env=os.environ | hub.env,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+
+        def open_each(*starts):
+            print(*starts, sep="\n", file=process.stdin, flush=True)
+            return [process.stdout.readline().strip() for _ in starts]
+
+        yield open_each
 
 
-def test_the_hub_gives_only_an_adapters_files_and_no_weights_of_what_is_refused(hub, lora, tmp_path, monkeypatch):  # noqa: F811
+def test_the_hub_gives_only_the_files_that_are_needed(hub, opened, lora, tmp_path, monkeypatch):  # noqa: F811
     files = (path for path in lora["heavy"].rglob("*") if path.is_file())
     adapter = {path.relative_to(lora["heavy"]).as_posix(): path.read_bytes() for path in files}
     quantised = FILES["config.json"].replace(b"{", b'{"quantization_config": {"quant_method": "bitsandbytes"},', 1)
@@ -139,7 +150,7 @@ def test_the_hub_gives_only_an_adapters_files_and_no_weights_of_what_is_refused(
         monkeypatch.setitem(REPOSITORIES, name, repository)
     by_name, by_folder = (f"{parity.CHECKPOINT} mine={path}" for path in ("maker/adapter", lora["heavy"]))
 
-    *refusals, digest, wanted = opened_from(hub, *repositories, by_name, by_folder)
+    *refusals, digest, wanted = opened(*repositories, by_name, by_folder)
 
     assert digest == wanted and len(digest) == 64
     for refusal, cause in zip(refusals, ("is a LoRA adapter", "GGUF", "bitsandbytes", "merged already"), strict=True):
@@ -148,7 +159,7 @@ def test_the_hub_gives_only_an_adapters_files_and_no_weights_of_what_is_refused(
     assert len(list(tmp_path.glob("hub/models--maker--adapter/snapshots/*/**/*.*"))) == len(adapter)
 
     hub.asked.clear()
-    assert (opened_from(hub, by_name), hub.asked) == ([digest], [])
+    assert (opened(by_name), hub.asked) == ([digest], [])
     for head in tmp_path.glob("hub/models--maker--adapter/snapshots/*/**/diffusion_head_full.bin"):
         head.unlink()
-    assert opened_from(hub, by_name, "maker/both mine=maker/both") == [digest, digest]
+    assert opened(by_name, "maker/both mine=maker/both") == [digest, digest]

@@ -43,7 +43,7 @@ class Checkpoint(Protocol):
     identity: str  # Changes whenever the weights may have.
 
     def digest(self) -> str:
-        """Of its content, wherever it lies."""
+        """A hash of the tensors, which does not depend on their folder or their shards."""
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
@@ -67,7 +67,7 @@ def saved_name(name: str, *, transformers_layout: bool) -> str:
 
 
 def digest_of(names: Iterable[str], tensor_of: Callable[[str], Tensor]) -> str:
-    """Of every byte of the tensors, in any order. Users store audio under it, so it must never change."""
+    """A hash of every byte of the tensors. Books store audio under it, so the method must never change."""
 
     def line(name: str) -> str:
         tensor = tensor_of(name)
@@ -113,7 +113,7 @@ class SavedCheckpoint:
         self._unused = set(self._index) - {OUTPUT_HEAD, "model.tts_language_model.embed_tokens.weight"}
 
     def digest(self) -> str:
-        """It takes seconds, so the cache keeps it."""
+        """Hashing takes about a second a gigabyte, so only the first start does it and the cache keeps the result."""
         kept = cache_folder() / "digests" / hashlib.sha256(self.identity.encode(errors="replace")).hexdigest()
         with contextlib.suppress(OSError, ValueError):
             if re.fullmatch("[0-9a-f]{64}", digest := kept.read_text()):

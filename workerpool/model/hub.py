@@ -60,7 +60,7 @@ def list_files(name: str, advice: str = ADVICE) -> list[str]:
 def fetch_chosen(name: str, choose: Callable[[list[str]], list[str]], on_progress: Progress) -> tuple[Path, list[str]]:
     """The repository's folder, with the files that `choose` picks from the list of all, and that list.
 
-    The list is kept in the cache too, so that with no network a part of those files never passes for all of them.
+    The list is cached too, so that a later start can tell, with no network, whether the download was complete.
     """
 
     def kept_list(snapshot: Path) -> Path:

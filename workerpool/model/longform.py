@@ -42,7 +42,7 @@ class LongForm(nn.Module):
             lambda stack: self.norm(probes.run_stack(stack, text)),
             takes_int8=True,
         )
-        self.adapters = tuple(adapter.name for adapter in adapters)  # A row gives its own as 1 + its place here.
+        self.adapters = tuple(adapter.name for adapter in adapters)  # Rows number them from 1; 0 is the base model.
         low_rank.attach(self.language, adapters, weights.placement)
 
         def head(weights: Weights) -> DiffusionHead:

@@ -79,10 +79,8 @@ class NativeHead:
 
     def __call__(self, noise: Tensor, hidden: Tensor, cfg_scale: Tensor, schedules: Tensor) -> Tensor:
         assert noise.dtype == hidden.dtype == cfg_scale.dtype == torch.float32 and hidden.shape[:2] == (len(noise), 2)
-        (timesteps, coefficients), (latent, step_noise) = (
-            self._schedule(schedules, noise.shape[1] - 1),
-            split_noise(noise),
-        )
+        timesteps, coefficients = self._schedule(schedules, noise.shape[1] - 1)
+        latent, step_noise = split_noise(noise)
         batch = calls.Batch(
             hidden=hidden.contiguous(),
             cfg_scale=cfg_scale,

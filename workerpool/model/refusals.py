@@ -14,17 +14,18 @@ def check_files(model: str, files: list[str]) -> None:
     if "config.json" in at_top and any(file.endswith(".safetensors") for file in at_top):
         return
     if roots_in(files):
-        raise SetupError(
-            f"--model {model} is a LoRA adapter. Pass it with --lora NAME={model}, "
-            "and give --model the checkpoint that it was trained on"
-        )
+        raise _is_an_adapter(model)
     if any(file.lower().endswith(".gguf") for file in files):
         raise SetupError(f"--model {model} is in GGUF, which is for other programs. {_ORIGINAL}")
     if any(file.startswith("pytorch_model") for file in files):
         raise SetupError(f"--model {model} has its weights as pickles, which could run code. Save them as safetensors")
 
 
-def check_config(model: str, config: dict[str, Any]) -> None:
+def check_config(model: str, files: list[str], config: dict[str, Any]) -> None:
+    if config.get("model_type") == "qwen2" and roots_in(
+        files
+    ):  # The trainer saves a language model with no LoRA whole.
+        raise _is_an_adapter(model)
     kind = f"{config.get('model_type')} {config.get('architectures')}".lower()
     if "vibevoice" in kind and "asr" in kind:
         raise SetupError(
@@ -46,3 +47,10 @@ def check_no_adapter(model: str, files: list[str], named: list[str]) -> None:
                 f"--model {model} has a LoRA adapter in {where}, which would have no effect. Pass it with "
                 f"--lora NAME={model}, or remove it if it is merged already (from a local copy, for a hub name)"
             )
+
+
+def _is_an_adapter(model: str) -> SetupError:
+    return SetupError(
+        f"--model {model} is a LoRA adapter. Pass it with --lora NAME={model}, "
+        "and give --model the checkpoint that it was trained on"
+    )

@@ -22,7 +22,7 @@ log = logging.getLogger("workerpool")
 
 DEFAULT_TOKENIZER = "Qwen/Qwen2.5-1.5B"
 TOKENIZER_FILE = "tokenizer.json"
-_NOT_FOR_REALTIME = "--lora is for the 1.5B and the 7B. The Realtime model's voices hold the base model's own KV"
+_NOT_FOR_REALTIME = "--lora is for the 1.5B and the 7B. The Realtime model takes no adapters"
 
 
 def open_model(
@@ -40,7 +40,7 @@ def open_model(
     files = _files_in(here) if here else hub.list_files(model)
     refusals.check_files(model, files)
     folder = _fetch(model, ["*.json"], lambda found: [found / "config.json"], on_download)
-    refusals.check_config(model, config := read_json(folder / "config.json"))
+    refusals.check_config(model, files, config := read_json(folder / "config.json"))
     if Config.parse(config).is_realtime and adapter_paths:
         raise SetupError(_NOT_FOR_REALTIME)
     refusals.check_no_adapter(model, files, [root for path in adapter_paths for root in _roots_within(model, path)])
@@ -68,15 +68,7 @@ def open_adapters(
 
 def _adapter_files(path: str, is_model_folder: bool, on_download: hub.Progress) -> dict[Path, str]:
     def wanted(files: list[str]) -> dict[str, str]:
-        roots = layout.roots_in(files)
-        if not roots:
-            raise SetupError(f"{path} has no {layout.CONFIG} or diffusion head, at its top or under lora/")
-        if roots[1:]:
-            raise SetupError(f"{path} has one adapter at its top and another under lora/; move one away")
-        parts = layout.weight_files(files, roots[0])
-        for folder in (roots[0], *(f"{roots[0]}{name}/" for name in layout.SUBFOLDERS)):
-            if folder + layout.CONFIG in files and not any(file.startswith(f"{folder}adapter_model") for file in parts):
-                raise SetupError(f"{path} has {folder}{layout.CONFIG} but no adapter_model.safetensors beside it")
+        parts = layout.weight_files(path, files)
         return {file: part for file, part in parts.items() if not (is_model_folder and file.startswith("model"))}
 
     def with_configs(files: list[str]) -> list[str]:

@@ -36,7 +36,7 @@ class Weights:
         self._converted = placement.converted if placement.is_shared else None
 
     def of(self, checkpoint: Checkpoint) -> "Weights":
-        """Another checkpoint's, in the same formats. They stay out of the cache, whose files go by a tensor's name."""
+        """Another checkpoint's weights, in the same formats. They skip the cache, which holds this checkpoint's."""
         return type(self)(checkpoint, dataclasses.replace(self.placement, converted=None))
 
     def take(self, name: str, *shape: int) -> Tensor:

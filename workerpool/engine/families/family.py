@@ -23,7 +23,7 @@ S = TypeVar("S", bound=Sequence)
 
 
 class Piece(NamedTuple):
-    """Of a prompt."""
+    """A run of a prompt's tokens, where they go in the KV, and the number of their adapter."""
 
     ids: list[int]
     span: Span

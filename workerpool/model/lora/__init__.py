@@ -1,1 +1,1 @@
-"""LoRA adapters: their files, and the two ways in which one batch serves several."""
+"""LoRA adapters: reading their files, and serving several in one batch."""

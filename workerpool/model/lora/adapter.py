@@ -45,7 +45,7 @@ class Merged:
         self._checkpoint, self._adapter = checkpoint, adapter
         self.config, self.parameters = checkpoint.config, checkpoint.parameters
         self.identity = f"{checkpoint.identity} with {adapter.name}"
-        # One type for all, since layers that are fused into one product are stored in the first one's.
+        # Layers that are fused into one product must share a type, so if one needs float32, all get it.
         is_exact = all(layer.startswith(LANGUAGE) for layer in adapter.pairs) and all(
             tensor.dtype == self.config.dtype for tensor in adapter.replaced.values()
         )
@@ -73,7 +73,7 @@ class Product(NamedTuple):
 
 
 def products(config: LanguageConfig, index: int) -> tuple[Product, Product, Product, Product]:
-    """Those of one layer of the language model: qkv, out, up and down."""
+    """The four products of one layer of the language model: qkv, out, up and down."""
     hidden, queries, keys = config.hidden, config.heads * config.head_size, config.kv_heads * config.head_size
 
     def product(inputs: int, block: str, **outputs: int) -> Product:

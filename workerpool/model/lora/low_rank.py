@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from workerpool.errors import SetupError
 from workerpool.model.config import LanguageConfig
 from workerpool.model.language import Stack
 from workerpool.model.lora.adapter import Adapter, Product, products
@@ -22,7 +23,7 @@ class LowRank(nn.Module):
         super().__init__()
         down, up = torch.zeros(ranks, product.inputs), torch.zeros(ranks, sum(product.outputs.values()))
         owners, first_rank = torch.full([ranks], NOBODY), 0
-        # For our CPU kernels: where each adapter's ranks and outputs start and end, in each of the product's layers.
+        # For our CPU kernels: [adapter, layer of the product] -> first rank, end rank, first output, end output.
         self.updates = torch.zeros(1 + len(adapters), len(product.outputs), 4, dtype=torch.long)
         for number, adapter in enumerate(adapters, 1):
             first_output = 0
@@ -36,6 +37,12 @@ class LowRank(nn.Module):
                 first_output += size
         self.down, self.up = (each.to(placement.device, placement.kv_dtype) for each in (down, up))
         self.owners = owners.to(placement.device)
+        # A row multiplies the other adapters' weights by 0, so one infinite weight would give NaN in every row.
+        if overflowing := self.owners[~self.up.isfinite().all(1)].tolist():
+            raise SetupError(
+                f"--lora {adapters[overflowing[0] - 1].name}: its weights are too large for {placement.kv_dtype}. "
+                "Use an earlier checkpoint of the training, or another --dtype"
+            )
 
     def forward(self, x: Tensor, adapters: Tensor) -> Tensor:
         """[rows, inputs] and each row's adapter [rows] -> [rows, outputs]. No size depends on which they are."""

@@ -2,8 +2,9 @@
 
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import msgspec
 
@@ -11,6 +12,7 @@ from workerpool.errors import SetupError
 from workerpool.model.checkpoint import read_json
 
 Rank = Annotated[int, msgspec.Meta(ge=1)]
+Alpha = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]  # Python's JSON allows NaN and Infinity.
 
 # They describe the training, or choose layers, which the saved tensors show anyway.
 _WITHOUT_EFFECT = {
@@ -32,10 +34,10 @@ class PeftConfig(msgspec.Struct):
     """The defaults are PEFT's."""
 
     r: Rank = 8
-    lora_alpha: float = 8
+    lora_alpha: Alpha = 8
     use_rslora: bool = False
     rank_pattern: dict[str, Rank] | None = None
-    alpha_pattern: dict[str, float] | None = None
+    alpha_pattern: dict[str, Alpha] | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -64,6 +66,6 @@ class PeftConfig(msgspec.Struct):
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-def _for_module(module: str, patterns: dict[str, Any] | None, default: float) -> float:
+def _for_module(module: str, patterns: Mapping[str, float] | None, default: float) -> float:
     """The first pattern that matches the end of its name."""
     return next((value for end, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({end})", module)), default)

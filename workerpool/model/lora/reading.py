@@ -15,7 +15,7 @@ from torch import Tensor
 from workerpool.errors import SetupError
 from workerpool.model.checkpoint import Checkpoint
 from workerpool.model.lora.adapter import COPIED_PARTS, LANGUAGE, Adapter, Pair, products
-from workerpool.model.lora.layout import CONFIG
+from workerpool.model.lora.layout import CONFIG, PEFT_WEIGHTS
 from workerpool.model.lora.peft_config import PeftConfig
 
 log = logging.getLogger("workerpool")
@@ -40,7 +40,7 @@ def read_adapter(name: str, files: Mapping[Path, str], checkpoint: Checkpoint) -
     """`files` are as `layout.weight_files` gives them."""
     saved = _read_all(files)
     layers = sorted({found[1] for each in saved if (found := _FACTOR.fullmatch(each))})
-    folders = {file.parent for file in files if file.name.startswith("adapter_model")}
+    folders = {file.parent for file in files if file.name.startswith(PEFT_WEIGHTS)}
     configs = {folder: PeftConfig.read(folder / CONFIG) for folder in sorted(folders)}
     pairs = {layer: _pair(layer, saved, configs, checkpoint) for layer in layers}
     wholes = {each: whole for each, whole in saved.items() if not _FACTOR.fullmatch(each)}
@@ -58,7 +58,7 @@ def read_adapter(name: str, files: Mapping[Path, str], checkpoint: Checkpoint) -
 def _read_all(files: Mapping[Path, str]) -> dict[str, Saved]:
     """By our names. The trainer saves the head up to three times, so copies are allowed if they agree."""
     saved: dict[str, Saved] = {}
-    for file in sorted(files, key=lambda file: not file.name.startswith("adapter_model")):  # Those with a config first.
+    for file in sorted(files, key=lambda file: not file.name.startswith(PEFT_WEIGHTS)):  # Those with a config first.
         for key, tensor in _tensors(file).items():
             new = Saved(file, key, tensor)
             if not tensor.is_floating_point() or tensor.element_size() < 2:
@@ -97,7 +97,7 @@ def _pair(layer: str, saved: dict[str, Saved], configs: dict[Path, PeftConfig], 
     if len(found) < 2:
         raise SetupError(f"{found[0]} lacks its other half; download the adapter again")
     down, up = found
-    if not down.file.name.startswith("adapter_model"):
+    if not down.file.name.startswith(PEFT_WEIGHTS):
         raise SetupError(f"{down} has no scale, since no adapter_model.safetensors has it; copy the whole adapter")
     config, module = configs[down.file.parent], down.key.removeprefix(PEFT_PREFIX).partition(".lora_A.")[0]
     rank = config.rank(module)

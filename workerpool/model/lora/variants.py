@@ -56,7 +56,7 @@ class Variants(nn.Module, Generic[Part]):
 
 
 def copies_bytes(checkpoint: Checkpoint, adapters: Sequence[Adapter], placement: Placement) -> int:
-    """They count as unquantised, as the base's do."""
+    """The memory of the adapters' own heads and connectors, counted as unquantised."""
     config, total = checkpoint.config, 0
     hidden, head, latent = config.language.hidden, config.head, config.acoustic.latent
     widths = {
