@@ -12,7 +12,6 @@ from workerpool.pool.buffers import Spool, StreamBuffer
 from workerpool.pool.cutting import cut_into_jobs
 from workerpool.pool.faults import Fault
 from workerpool.pool.prepared import Prepared
-from workerpool.pool.recording import Caption as Caption
 from workerpool.pool.recording import Recording
 from workerpool.text.script import Passage
 from workerpool.units import FRAME_SAMPLES, SAMPLE_BYTES, SAMPLE_RATE

@@ -31,8 +31,7 @@ from workerpool.cli.signals import until_signalled
 from workerpool.cli.speaking import local_options, local_settings, speech_flags
 from workerpool.errors import InvalidRequest, SetupError, TTSError
 from workerpool.options import Options
-from workerpool.pool import Pool
-from workerpool.pool.jobs import Caption
+from workerpool.pool import Caption, Pool
 from workerpool.settings import Settings, doc
 from workerpool.text.lexicon import read_lexicon
 
