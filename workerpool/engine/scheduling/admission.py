@@ -15,7 +15,7 @@ STARVED_SECONDS = 30.0  # When the oldest sequence has waited this long, it rank
 
 
 def admit(sequences: list[Sequence], cache: KVCache, now: float) -> None:
-    """Give blocks to the waiting sequences that fit. Smaller ones backfill, unless one that has starved waits."""
+    """Give blocks to the waiting sequences that fit. Smaller ones backfill, but never past a starved one."""
     if oldest := next((each for each in sequences if not each.is_idle), None):
         oldest.starved |= oldest.state is State.WAITING and now - oldest.served_at > STARVED_SECONDS
     ranked, backfill = _ranked(sequences), True
@@ -23,6 +23,7 @@ def admit(sequences: list[Sequence], cache: KVCache, now: float) -> None:
         if backfill and sequence.state is State.WAITING:
             _admit(sequence, ranked[:rank], ranked[rank + 1 :], cache)
             backfill = bool(sequence.blocks) or not sequence.starved
+        # Once a shared prefix has been prefilled, each sequence that waited for it starts from its end.
         blocks = sequence.blocks
         if blocks and blocks.prefix and blocks.prefix.filled and not any(sequence.lengths):
             cache.copy_last_blocks(blocks)
@@ -38,9 +39,15 @@ def grow(batch: list[Sequence], sequences: list[Sequence], cache: KVCache) -> li
 
 
 def _ranked(sequences: list[Sequence]) -> list[Sequence]:
-    """Listeners who are playing, the starved, new listeners, batch work, the idle. Within each, the oldest first."""
+    """By claim on blocks, and oldest first among equals.
+
+    The order is: playing listeners, new live ones, the starved, other new listeners, batch work, and idle sequences.
+    """
     playing = {each for each in sequences if each.job.listener and each.underrun_at is not None}
-    return sorted(sequences, key=lambda e: (e.is_idle, e not in playing, not e.starved, not e.job.listener))
+    live = {each for each in sequences if each.job.listener and each.job.live} - playing
+    return sorted(
+        sequences, key=lambda e: (e.is_idle, e not in playing, e not in live, not e.starved, not e.job.listener)
+    )
 
 
 def _admit(sequence: Sequence, above: list[Sequence], below: list[Sequence], cache: KVCache) -> None:
