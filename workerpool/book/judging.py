@@ -8,7 +8,7 @@ import regex
 from workerpool.audio.shaper import Shaper
 from workerpool.audio.whisper import WHISPER_RATE, Whisper, word_errors
 from workerpool.book.store import Hearing, Take
-from workerpool.pool.preview import usual_seconds
+from workerpool.text.duration import usual_seconds
 
 # As multiples of the usual length. The fastest readers reach about 0.7, and a short text varies most.
 SHORTEST, LONGEST, SPARE_SECONDS = 0.55, 2.2, 3

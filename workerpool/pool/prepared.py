@@ -35,7 +35,7 @@ class Prepared:
     cfg_scale: float
     steps: int
     text_bytes: int
-    speech_seconds: float  # Expected, for an ordinary reading.
+    speech_seconds: float  # By `budgeted_seconds`.
     pause_seconds: float
 
     def with_script(self, passages: list[Passage], voices: list[Voice]) -> "Prepared":
@@ -46,9 +46,14 @@ class Prepared:
             voices=voices,
             labels=[voice.name for voice in voices],
             text_bytes=_spoken_bytes(passages),
-            speech_seconds=_speech_seconds(passages),
+            speech_seconds=budgeted_seconds(_spoken_bytes(passages)),
             pause_seconds=sum(passage.pause for passage in passages),
         )
+
+
+def budgeted_seconds(text_bytes: int) -> float:
+    """The speech for which a worker reserves blocks. It errs on the long side, unlike `usual_seconds`."""
+    return text_bytes * USUAL_FRAMES_PER_BYTE * FRAME_SECONDS
 
 
 def read_script(options: Options, lexicon: Lexicon, model: Capabilities | None) -> Script:
@@ -89,7 +94,7 @@ def prepare(
         ),
         steps=options.ddpm_steps or settings.ddpm_steps or model.steps,
         text_bytes=len(options.text.encode()),
-        speech_seconds=_speech_seconds(passages),
+        speech_seconds=budgeted_seconds(_spoken_bytes(passages)),
         pause_seconds=sum(passage.pause for passage in passages),
     )
 
@@ -106,7 +111,3 @@ def _adapter_digest(name: str | None, model: Capabilities) -> str:
 
 def _spoken_bytes(passages: list[Passage]) -> int:
     return sum(len(turn.text.encode()) for passage in passages for turn in passage.turns)
-
-
-def _speech_seconds(passages: list[Passage]) -> float:
-    return _spoken_bytes(passages) * USUAL_FRAMES_PER_BYTE * FRAME_SECONDS

@@ -6,19 +6,15 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
-import regex
 
 from workerpool.audio import VoiceLibrary
 from workerpool.errors import Unavailable
 from workerpool.options import Options
 from workerpool.pool.prepared import Prepared, read_script
 from workerpool.settings import doc
+from workerpool.text.duration import usual_seconds
 from workerpool.text.lexicon import Lexicon
 from workerpool.text.script import Passage, labels_in
-
-LETTERS_A_SECOND = 15
-
-_SYLLABLE = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\d]")
 
 
 class PreviewTurn(msgspec.Struct, omit_defaults=True):
@@ -41,11 +37,6 @@ class Preview(msgspec.Struct, omit_defaults=True):
     model: Annotated[PreviewModel | None, doc("What would make the audio. Absent until a model is loaded.")] = None
     labels: Annotated[list[str], doc("Only if no voice is given: the speakers' labels in the text.")] = []
     names: Annotated[list[str], doc("Only if no voice is given: names that are speakers once `voice` maps them.")] = []
-
-
-def usual_seconds(text: str) -> float:
-    """Roughly how long a text takes to say."""
-    return (len(text) + 1 + 2 * len(_SYLLABLE.findall(text))) / LETTERS_A_SECOND
 
 
 def preview_of(prepared: Prepared) -> Preview:

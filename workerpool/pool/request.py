@@ -10,12 +10,12 @@ from typing import BinaryIO, Literal, Protocol
 
 from workerpool.audio import FileEncoder
 from workerpool.errors import Cancelled, TTSError
-from workerpool.messages import USUAL_FRAMES_PER_BYTE, Finished, Voice
+from workerpool.messages import Finished, Voice
 from workerpool.options import SEEDS, Options
 from workerpool.pool.buffers import SECOND, TAKE_BYTES, Spool, StreamBuffer
 from workerpool.pool.condition import Condition
 from workerpool.pool.jobs import Ending, JobRecord, Jobs
-from workerpool.pool.prepared import Prepared
+from workerpool.pool.prepared import Prepared, budgeted_seconds
 from workerpool.pool.recording import Caption
 from workerpool.text.script import Passage
 from workerpool.units import FRAME_SECONDS, SAMPLE_RATE
@@ -144,7 +144,7 @@ class Request:
         """From 0 to 1. It is an estimate from the length of the text, so it stops short of 1 until it is done."""
         if self.state is State.DONE:
             return 1.0
-        appended = (self.text_bytes - self.prepared.text_bytes) * USUAL_FRAMES_PER_BYTE * FRAME_SECONDS
+        appended = budgeted_seconds(self.text_bytes - self.prepared.text_bytes)
         expected = self.prepared.speech_seconds + self.prepared.pause_seconds + appended
         expected = min(expected, self.prepared.options.max_seconds or expected)
         return min(0.99, self.duration / max(expected, FRAME_SECONDS))

@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from workerpool.book.document import Piece
 from workerpool.cli.book.report import clock, printable
 from workerpool.cli.output import tell
-from workerpool.pool.preview import usual_seconds
+from workerpool.text.duration import usual_seconds
 
 _TITLE_CHARS = 24
 

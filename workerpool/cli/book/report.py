@@ -8,7 +8,7 @@ import regex
 from workerpool.book.document import Book, Chapter
 from workerpool.book.judging import doubt
 from workerpool.book.outputs import Mp3Folder, Output
-from workerpool.pool.preview import usual_seconds
+from workerpool.text.duration import usual_seconds
 
 _CONTROL = regex.compile(r"[\p{Control}\p{Surrogate}]")  # A book's text must not steer the terminal.
 

@@ -30,9 +30,10 @@ from workerpool.cli.speaking import (
 from workerpool.errors import SetupError, TooLarge, TTSError
 from workerpool.options import MAX_TEXT_BYTES, Options
 from workerpool.pool import Pool
-from workerpool.pool.preview import Preview, usual_seconds
+from workerpool.pool.preview import Preview
 from workerpool.settings import Settings, doc
 from workerpool.text import Script, decode_text, parse_script
+from workerpool.text.duration import usual_seconds
 from workerpool.text.lexicon import read_lexicon
 
 REQUEST_FLAGS = ("voice", "seed", "speed", "sample_rate", "max_seconds", "cfg_scale", "ddpm_steps", "solver")

@@ -13,8 +13,8 @@ from workerpool.cli.output import Output, writing
 from workerpool.cli.subtitles.layout import lay_out
 from workerpool.errors import SetupError, TTSError
 from workerpool.pool import Caption
-from workerpool.pool.preview import usual_seconds
 from workerpool.text import Script
+from workerpool.text.duration import usual_seconds
 
 # An invisible joiner keeps text from being taken for markup. pysubs2 obeys escapes such as \n, and cannot quote them.
 _VTT_MARKUP = regex.compile(r"(?<=\\)(?=[hnNp])")
