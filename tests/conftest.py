@@ -8,8 +8,8 @@ import pytest
 import soundfile
 from hypothesis.internal.conjecture import providers
 
-from tests.fixtures.readback.reader import voice_sample
 from tests.support import TONES, Daemon
+from tools.readback import voice_sample
 
 # The checkpoints are tiny, and OpenMP threads that share cores with the test itself are very slow.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

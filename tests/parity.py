@@ -1,4 +1,4 @@
-"""The parity cases, the other two layouts of their checkpoint, and the score against stored audio."""
+"""The score against a parity case's stored audio, and the other two layouts of its checkpoint."""
 
 import io
 import json
@@ -7,34 +7,9 @@ import numpy as np
 import soundfile
 
 from tools.checkpoints import FIXTURES
-from tools.parity_cases import (
-    CASES,
-    CHECKPOINT,
-    REALTIME_CASES,
-    REALTIME_CHECKPOINT,
-    REALTIME_VOICES,
-    VOICES,
-    in_bfloat16,
-    options,
-    rewritten,
-    snr,
-)
+from tools.parity_cases import CASES, CHECKPOINT, VOICES, options, snr
 
-__all__ = [
-    "CASES",
-    "CHECKPOINT",
-    "REALTIME_CASES",
-    "REALTIME_CHECKPOINT",
-    "REALTIME_VOICES",
-    "VOICES",
-    "in_bfloat16",
-    "options",
-    "rewritten",
-    "score",
-    "snr",
-    "transformers_layout",
-    "untied",
-]
+__all__ = ["CASES", "CHECKPOINT", "VOICES", "options", "score", "transformers_layout", "untied"]
 
 
 def score(case, audio: bytes):

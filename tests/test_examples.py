@@ -19,8 +19,8 @@ from pathlib import Path
 import pytest
 
 from tests.audio.sounds import RATE, recording, sound_file
-from tests.fixtures.readback.reader import voice_sample
 from tests.support import READBACK, TONES, Daemon, heard, until
+from tools.readback import voice_sample
 from workerpool import cli
 from workerpool.cli.flags import settings_from
 from workerpool.http import HttpSettings

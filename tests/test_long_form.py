@@ -7,8 +7,8 @@ import pytest
 
 from tests.http.sound import said
 from tests.long_form import dialogue, script_of, with_context
-from tests.parity import snr
 from tests.support import TONES, Daemon, heard
+from tools.parity_cases import snr
 
 CONTEXT = 1_600
 TURNS = dialogue(1_500)

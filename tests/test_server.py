@@ -15,9 +15,9 @@ import psutil
 import pytest
 
 import workerpool
-from tests.fixtures.readback.reader import Run, read
 from tests.http.stage import Stage
 from tests.support import READBACK, TONES, heard, until
+from tools.readback import Run, read
 from workerpool import Cancelled, InvalidRequest, SetupError, TTSError, TTSServer, Unavailable
 
 LONG = "It goes on. [pause 10ms]" * 2000

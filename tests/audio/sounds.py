@@ -6,7 +6,7 @@ import av
 import numpy as np
 import soundfile
 
-from tests.fixtures.readback import reader
+from tools import readback
 
 RATE = 24_000
 
@@ -21,9 +21,9 @@ def silence(seconds):
 
 def spelled(text):
     """The frames that the readback checkpoint makes for `text`."""
-    time = np.arange(reader.FRAME) / reader.PERIOD
-    envelope = np.interp(time, np.arange(len(reader.ENVELOPE)) + 1, reader.ENVELOPE)
-    chord = np.sin(2 * np.pi * np.outer(reader.HARMONICS, time))
+    time = np.arange(readback.FRAME) / readback.PERIOD
+    envelope = np.interp(time, np.arange(len(readback.ENVELOPE)) + 1, readback.ENVELOPE)
+    chord = np.sin(2 * np.pi * np.outer(readback.HARMONICS, time))
     frames = []
     for byte in text.encode():
         bits = [byte >> place & 1 for place in range(8)]

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.audio.sounds import RATE, decode, pcm_of, pitch_of, recording, silence, spelled, tone
-from tests.fixtures.readback.reader import text_of
+from tools.readback import text_of
 from workerpool.audio import BUNDLED_FOLDER, Encoding, FileEncoder, StreamEncoder
 from workerpool.audio.aac import padded
 from workerpool.audio.formats import FORMATS

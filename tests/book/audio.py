@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import av
 import numpy as np
 
-from tests.fixtures.readback.reader import read, text_of
+from tools.readback import read, text_of
 
 OPENING = "Every morning a small boat crosses the lake to the village."  # The first 4 s of each bundled voice.
 

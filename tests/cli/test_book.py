@@ -21,8 +21,8 @@ import pytest
 import soundfile
 
 from tests.book.audio import OPENING, listen, picture
-from tests.fixtures.readback.reader import text_of, voice_sample
 from tests.support import FIXTURES, READBACK, REALTIME_READBACK, REALTIME_VOICES, Daemon, until
+from tools.readback import text_of, voice_sample
 from workerpool.audio import BUNDLED_FOLDER
 from workerpool.book import making
 from workerpool.book.store import Store

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import workerpool
-from tests import parity
+from tools import parity_cases
 from workerpool.cli import main
 from workerpool.cli.check.words import word_errors
 
@@ -31,7 +31,9 @@ def figures(path):
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize("model", [parity.CHECKPOINT, parity.REALTIME_CHECKPOINT], ids=["longform", "realtime"])
+@pytest.mark.parametrize(
+    "model", [parity_cases.CHECKPOINT, parity_cases.REALTIME_CHECKPOINT], ids=["longform", "realtime"]
+)
 def test_it_passes_with_no_voice_and_no_network(model, tmp_path):
     done = check("--model", model, "--json", tmp_path / "check.json")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -52,7 +54,7 @@ def test_a_kernel_that_is_wrong_only_on_long_branches_fails(tmp_path):
     source.write_text(source.read_text().replace("table[index] *", "table[index % 16] *"))
     (compiler := tmp_path / "c++").write_text('#!/bin/sh\nexec c++ "$@" -O0\n')  # Optimising takes half a minute.
     compiler.chmod(0o755)
-    flags = "--model", parity.CHECKPOINT, "--json", "check.json"
+    flags = "--model", parity_cases.CHECKPOINT, "--json", "check.json"
     done = check(*flags, cwd=tmp_path, CXX=str(compiler), XDG_CACHE_HOME=str(tmp_path / "cache"))
     assert done.returncode == 1, done.stdout + done.stderr
     assert [line.split("  ")[0] for line in done.stdout.splitlines() if "WRONG" in line] == ["language model"]

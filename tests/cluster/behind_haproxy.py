@@ -18,9 +18,9 @@ import soundfile
 
 from tests.cluster.callers import Callers
 from tests.cluster.loopback import assert_isolated
-from tests.fixtures.readback.reader import voice_sample
 from tests.http.stage import ask, multipart
 from tests.support import READBACK, Daemon, heard, until
+from tools.readback import voice_sample
 from workerpool.cli import main
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "two-fronts.toml"

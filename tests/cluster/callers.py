@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from tests import parity
+from tools import parity_cases
 
 PARITY_DB = 60
 
@@ -42,14 +43,14 @@ class Callers:
 
 
 def check_parity(daemon, case, **options):
-    reply = daemon.call("/tts", parity.options(case) | options)
+    reply = daemon.call("/tts", parity_cases.options(case) | options)
     assert reply.status == 200, reply.body
     assert parity.score(case, reply.body) >= PARITY_DB, case["name"]
 
 
 def check_all_parity(daemon, **options):
-    with ThreadPoolExecutor(len(parity.CASES)) as threads:
-        list(threads.map(lambda case: check_parity(daemon, case, **options), parity.CASES))
+    with ThreadPoolExecutor(len(parity_cases.CASES)) as threads:
+        list(threads.map(lambda case: check_parity(daemon, case, **options), parity_cases.CASES))
 
 
 def workers(daemon, role=None):

@@ -17,6 +17,7 @@ from tests.cluster.callers import PARITY_DB, Callers, check_all_parity, check_pa
 from tests.cluster.loopback import assert_isolated
 from tests.http.stage import ask
 from tests.support import Daemon, free_port, until
+from tools import parity_cases
 from workerpool.cli import main
 from workerpool.settings import cache_folder
 
@@ -81,7 +82,7 @@ def refusal(*flags, **options) -> str:
 @pytest.fixture(scope="module")
 def server(cluster):
     flags = ["--ray", cluster.address, "--ray_roles", "--device", "cpu", "--workers", 2, "--prefill_workers", 1]
-    with Daemon(*flags, "--voices", parity.VOICES, model=parity.CHECKPOINT) as daemon:
+    with Daemon(*flags, "--voices", parity_cases.VOICES, model=parity_cases.CHECKPOINT) as daemon:
         yield daemon
 
 
@@ -90,7 +91,7 @@ def test_parity_with_kv_that_crosses_nodes(cluster, server):
     assert roles == [["decode", "prefill"], ["decode"]]
     check_all_parity(server)
     check_all_parity(server, stream=True)
-    assert processed(server, "prefill") == [2 * len(parity.CASES)]
+    assert processed(server, "prefill") == [2 * len(parity_cases.CASES)]
     assert all(processed(server, "decode"))
     mapped = Path(f"/proc/{server.process.pid}/maps").read_text()
     assert "_raylet" not in mapped
@@ -98,8 +99,12 @@ def test_parity_with_kv_that_crosses_nodes(cluster, server):
 
 
 def test_a_files_jobs_run_on_both_nodes_and_join_in_order(server):
-    case, before = parity.CASES[0], processed(server, "decode")
-    options = parity.options(case) | {"text": f"{case['script']} [pause 1s] Yes.", "normalize": True, "format": "pcm"}
+    case, before = parity_cases.CASES[0], processed(server, "decode")
+    options = parity_cases.options(case) | {
+        "text": f"{case['script']} [pause 1s] Yes.",
+        "normalize": True,
+        "format": "pcm",
+    }
     pcm, first = server.tts(**options).body, 6400 * case["frames"]
     assert processed(server, "decode") == [count + 1 for count in before]
     assert parity.score(case, pcm[:first]) >= PARITY_DB
@@ -121,7 +126,9 @@ def test_a_lost_node_loses_no_whole_reply(cluster, server):
             process.resume()
         return working
 
-    with Callers(6, lambda number: check_parity(server, parity.CASES[number % len(parity.CASES)])) as callers:
+    with Callers(
+        6, lambda number: check_parity(server, parity_cases.CASES[number % len(parity_cases.CASES)])
+    ) as callers:
         callers.let_finish(6)
         until(frozen_at_work)
         cluster.remove_node(node, allow_graceful=False)
@@ -141,7 +148,7 @@ def test_a_drain_finishes_its_work_though_relays_get_the_signal_too(server):
     processes = [psutil.Process(worker["pid"]) for worker in workers(server)]
     for process in processes:
         process.suspend()
-    accepted = [ask(server, **parity.options(case)) for case in parity.CASES]
+    accepted = [ask(server, **parity_cases.options(case)) for case in parity_cases.CASES]
     until(lambda: server.health()["queue_size"] == len(accepted))
     front = psutil.Process(server.process.pid)
     for process in front, *front.children():
@@ -149,7 +156,7 @@ def test_a_drain_finishes_its_work_though_relays_get_the_signal_too(server):
     until(lambda: server.health()["status"] == "draining")
     for process in processes:
         process.resume()
-    for case, connection in zip(parity.CASES, accepted, strict=True):
+    for case, connection in zip(parity_cases.CASES, accepted, strict=True):
         assert parity.score(case, connection.getresponse().read()) >= PARITY_DB
     assert server.process.wait(120) == 0
     assert "is replaced" not in server.log.partition("Draining")[2]

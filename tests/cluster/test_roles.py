@@ -11,14 +11,15 @@ from tests import parity
 from tests.cluster.callers import PARITY_DB, check_all_parity, check_parity, processed, workers
 from tests.http.stage import ask
 from tests.support import Daemon, heard, until
+from tools import parity_cases
 
 SHORT = 20  # Bytes.
 
 
 @pytest.fixture(scope="module")
 def split():
-    flags = ["--prefill_workers", 1, "--voices", parity.VOICES]
-    with Daemon(*flags, model=parity.CHECKPOINT) as daemon:
+    flags = ["--prefill_workers", 1, "--voices", parity_cases.VOICES]
+    with Daemon(*flags, model=parity_cases.CHECKPOINT) as daemon:
         yield daemon
 
 
@@ -37,10 +38,10 @@ def voice_lookups(daemon) -> float:
 
 def test_parity_with_a_prefill_worker(split):
     assert [worker["role"] for worker in workers(split)] == ["decode", "prefill"]
-    for case in parity.CASES:
+    for case in parity_cases.CASES:
         check_parity(split, case)
     check_all_parity(split, stream=True)
-    requests = 2 * len(parity.CASES)
+    requests = 2 * len(parity_cases.CASES)
     assert processed(split) == [requests, requests]
     assert split.health()["total_processed"] == voice_lookups(split) == requests
 
@@ -49,13 +50,13 @@ def test_decode_workers_prefill_for_themselves_when_no_prefill_worker_is_up(spli
     [before] = workers(split, "prefill")
     reader = psutil.Process(before["pid"])
     reader.suspend()
-    stranded = ask(split, **parity.options(parity.CASES[0]))
+    stranded = ask(split, **parity_cases.options(parity_cases.CASES[0]))
     until(lambda: split.health()["queue_size"])
     reader.kill()
-    assert parity.score(parity.CASES[0], stranded.getresponse().read()) >= PARITY_DB
+    assert parity.score(parity_cases.CASES[0], stranded.getresponse().read()) >= PARITY_DB
     assert processed(split, "prefill") == [before["processed"]]
     until(lambda: workers(split, "prefill")[0]["state"] == "ready")
-    check_parity(split, parity.CASES[1])
+    check_parity(split, parity_cases.CASES[1])
     assert processed(split, "prefill") == [before["processed"] + 1]
 
 

@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from tests.engine.rig import Rig
 from tests.support import READBACK
+from tools.rig import Rig
 from workerpool.engine.runtime.trial import Trial, best_batch
 
 

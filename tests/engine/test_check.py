@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import parity
-from tests.engine.rig import Rig, kv_blocks, torch_products
+from tests.engine.blocks import kv_blocks
 from tests.engine.test_compilation import fresh_compiler  # noqa: F401
 from tests.engine.test_graphs import as_on_a_gpu, capture, few_graphs  # noqa: F401
+from tools import parity_cases
+from tools.rig import Rig, torch_products
 from workerpool.engine.check import timing
 from workerpool.engine.check.examine import examine, inspect
 from workerpool.engine.check.scores import BEST_DB, worst_db
@@ -20,7 +21,7 @@ from workerpool.model.formats import Linear
 from workerpool.settings import Settings
 
 pytestmark = pytest.mark.compiler
-CHECKPOINTS = {"longform": parity.CHECKPOINT, "realtime": parity.REALTIME_CHECKPOINT}
+CHECKPOINTS = {"longform": parity_cases.CHECKPOINT, "realtime": parity_cases.REALTIME_CHECKPOINT}
 each_family = pytest.mark.parametrize("family", CHECKPOINTS)
 each_format = pytest.mark.parametrize("quantize", ["none", "int8", "w8a8"])
 
@@ -152,7 +153,7 @@ def test_an_8_bit_product_that_is_five_percent_off_is_wrong(quantize, product):
 )
 def test_attention_over_the_wrong_positions_is_wrong(fault):
     with torch_products(torch.bfloat16):
-        rig = Rig(parity.CHECKPOINT, Path(), no_compile=True, batch_per_worker=1)
+        rig = Rig(parity_cases.CHECKPOINT, Path(), no_compile=True, batch_per_worker=1)
     rig.family.attention = lambda queries, kv, positions, tables: attention.gathered(
         queries, kv, fault(positions), tables
     )
@@ -173,7 +174,7 @@ def test_graphs_are_compared_and_one_that_reads_stale_inputs_is_wrong(family):
 
 
 def examined():
-    settings = Settings.checked(model=parity.CHECKPOINT, batch_per_worker=1)
+    settings = Settings.checked(model=parity_cases.CHECKPOINT, batch_per_worker=1)
     return examine(Start(settings, "direct", "cpu", 1), lambda _: None)
 
 

@@ -10,9 +10,11 @@ import pytest
 import torch
 
 from tests import parity
-from tests.engine.rig import Rig, kv_blocks, torch_products
-from tests.fixtures.readback.reader import text_of
+from tests.engine.blocks import kv_blocks
 from tests.support import READBACK
+from tools import parity_cases
+from tools.readback import text_of
+from tools.rig import Rig, torch_products
 from workerpool.engine.scheduling.admission import _swap_out
 from workerpool.engine.scheduling.costs import Cost
 from workerpool.engine.sequence import State
@@ -20,8 +22,8 @@ from workerpool.messages import Failed, Prefilled, Stats, Voice
 from workerpool.model import kernels
 
 FAMILIES = {
-    "longform": (parity.CHECKPOINT, parity.VOICES, parity.CASES),
-    "realtime": (parity.REALTIME_CHECKPOINT, parity.REALTIME_VOICES, parity.REALTIME_CASES),
+    "longform": (parity_cases.CHECKPOINT, parity_cases.VOICES, parity_cases.CASES),
+    "realtime": (parity_cases.REALTIME_CHECKPOINT, parity_cases.REALTIME_VOICES, parity_cases.REALTIME_CASES),
 }
 each_family = pytest.mark.parametrize(("model", "voices", "cases"), FAMILIES.values(), ids=FAMILIES)
 
@@ -31,7 +33,7 @@ def said(pcm):
 
 
 def snr(wanted, got):
-    return parity.snr(np.frombuffer(wanted, "<i2"), np.frombuffer(got, "<i2"))
+    return parity_cases.snr(np.frombuffer(wanted, "<i2"), np.frombuffer(got, "<i2"))
 
 
 def stats(rig):
@@ -47,7 +49,7 @@ def rig(tones):
 
 @each_family
 def test_a_slot_and_blocks_poisoned_with_nan_affect_neither_their_next_owner_nor_a_neighbour(model, voices, cases):
-    rig, case = Rig(model, voices), parity.options(cases[1]) | {"max_frames": 15}
+    rig, case = Rig(model, voices), parity_cases.options(cases[1]) | {"max_frames": 15}
     clean, engine = rig.say(**case), rig.engine
     neighbour, victim = rig.add(**case), rig.add(**case)
     while not rig.audio[victim]:
@@ -69,7 +71,7 @@ def test_a_slot_and_blocks_poisoned_with_nan_affect_neither_their_next_owner_nor
 @each_family
 def test_a_sequence_that_is_swapped_out_at_every_step_gives_upstreams_audio(model, voices, cases):
     rig = Rig(model, voices)
-    sequence = rig.engine.sequences[job := rig.add(**parity.options(cases[1]))]
+    sequence = rig.engine.sequences[job := rig.add(**parity_cases.options(cases[1]))]
     while job not in rig.endings:
         if sequence.blocks and any(sequence.lengths):
             _swap_out(sequence, rig.engine.cache)
@@ -80,7 +82,11 @@ def test_a_sequence_that_is_swapped_out_at_every_step_gives_upstreams_audio(mode
 
 @each_family
 def test_blocks_from_a_prefill_worker_give_upstreams_audio_with_no_voice_looked_up(model, voices, cases):
-    prefill, decode, options = Rig(model, voices, "prefill"), Rig(model, voices, "decode"), parity.options(cases[1])
+    prefill, decode, options = (
+        Rig(model, voices, "prefill"),
+        Rig(model, voices, "decode"),
+        parity_cases.options(cases[1]),
+    )
     assert prefill.say(**options) == b""
     [handed] = [event.kv for event in prefill.events if isinstance(event, Prefilled)]
     assert parity.score(cases[1], decode.say(**options, kv=handed)) > 75
@@ -200,15 +206,15 @@ def test_users_of_one_voice_share_its_full_blocks(rig):
 
 
 def test_marks_that_do_not_match_the_turns_name_no_turn():
-    rig = Rig(parity.CHECKPOINT, parity.VOICES)
-    rig.say(**parity.options(parity.CASES[2]))  # Three turns, four marks.
+    rig = Rig(parity_cases.CHECKPOINT, parity_cases.VOICES)
+    rig.say(**parity_cases.options(parity_cases.CASES[2]))  # Three turns, four marks.
     assert [(s.end // 3200, s.turn) for s in rig.endings[0].segments] == [(8, None), (20, None), (25, None), (46, None)]
 
 
 def test_prefill_in_small_pieces_and_a_cache_hit_change_the_audio_by_rounding_only(monkeypatch):
     monkeypatch.setattr("workerpool.engine.scheduling.scheduler.MOST_TOKENS", 3)
-    rig, case = Rig(parity.CHECKPOINT, parity.VOICES), parity.CASES[5]
-    miss, hit = rig.say(**parity.options(case)), rig.say(**parity.options(case))
+    rig, case = Rig(parity_cases.CHECKPOINT, parity_cases.VOICES), parity_cases.CASES[5]
+    miss, hit = rig.say(**parity_cases.options(case)), rig.say(**parity_cases.options(case))
     assert min(parity.score(case, miss), parity.score(case, hit)) > 75
     assert (sum(s.cache_misses for s in stats(rig)), sum(s.cache_hits for s in stats(rig))) == (1, 1)
 
@@ -299,9 +305,9 @@ def test_a_file_that_has_starved_gets_its_blocks_though_listeners_keep_coming(cr
 def test_lower_precisions_stay_near_float32_one_step_from_the_same_inputs(model, voices, cases, tmp_path):
     def first_frames(**settings):
         rig = Rig(narrow_model, voices, **settings)
-        return [rig.say(**parity.options(case), max_frames=1) for case in cases]
+        return [rig.say(**parity_cases.options(case), max_frames=1) for case in cases]
 
-    narrow_model = parity.rewritten(tmp_path, parity.in_bfloat16, model)
+    narrow_model = parity_cases.rewritten(tmp_path, parity_cases.in_bfloat16, model)
     exact, int8 = first_frames(dtype="float32"), first_frames(quantize="int8")
     with torch_products(torch.bfloat16):
         narrow = first_frames(no_compile=True)
@@ -313,8 +319,8 @@ def test_lower_precisions_stay_near_float32_one_step_from_the_same_inputs(model,
 
 def test_a_bfloat16_checkpoint_embeds_the_rounded_timestep(tmp_path):
     rounded, exact = (
-        Rig(model, parity.VOICES, dtype="float32").family.model.head.time_embeddings
-        for model in (parity.rewritten(tmp_path, parity.in_bfloat16), parity.CHECKPOINT)
+        Rig(model, parity_cases.VOICES, dtype="float32").family.model.head.time_embeddings
+        for model in (parity_cases.rewritten(tmp_path, parity_cases.in_bfloat16), parity_cases.CHECKPOINT)
     )
     torch.testing.assert_close(rounded[899], exact[900])
     assert not torch.allclose(exact[899], exact[900], atol=1e-3)

@@ -2,10 +2,11 @@
 
 import pytest
 
-from tests import parity
-from tests.engine.rig import Rig, kv_blocks
+from tests.engine.blocks import kv_blocks
 from tests.engine.test_engine import each_family, said, snr
 from tests.support import READBACK
+from tools import parity_cases
+from tools.rig import Rig
 from workerpool.engine.scheduling import admission
 from workerpool.engine.scheduling.costs import Cost
 from workerpool.messages import Hold, Refused
@@ -18,7 +19,7 @@ CHAPTER = "A chapter that goes on and on and on. " * 2 + "The end."  # Two of th
 def test_three_streams_take_turns_in_two_slots_and_each_has_the_audio_that_it_has_alone(model, voices, cases, is_async):
     rig = Rig(model, voices, batch_per_worker=1)
     rig.family.is_async, engine = is_async, rig.engine
-    options = [parity.options(cases[1]) | {"max_frames": 20, "seed": seed} for seed in range(3)]
+    options = [parity_cases.options(cases[1]) | {"max_frames": 20, "seed": seed} for seed in range(3)]
     alone = [rig.say(**each) for each in options]
     jobs, moved = [rig.add(**each) for each in options], set()
     for turn in range(1000):
@@ -90,7 +91,7 @@ def test_a_live_listener_who_does_not_fit_beside_the_others_is_refused_at_once(t
 @each_family
 def test_an_idle_worker_that_was_timed_on_a_busy_machine_corrects_its_pace(model, voices, cases):
     rig = Rig(model, voices, batch_per_worker=1)
-    engine, options = rig.engine, parity.options(cases[1]) | {"max_frames": 5}
+    engine, options = rig.engine, parity_cases.options(cases[1]) | {"max_frames": 5}
     before = rig.say(**options)
     engine.scheduler.prefill, engine.scheduler.decode = Cost(1e4, 1e4), Cost(1e4, 1e4)
     job = rig.add(**options)

@@ -7,9 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests import parity
-from tests.engine.rig import Rig, torch_products
 from tests.model.builds import draw
 from tests.model.test_native import paged
+from tools import parity_cases
+from tools.rig import Rig, torch_products
 from workerpool.engine.program import Download, Program
 from workerpool.engine.runtime import compilation, graphs
 from workerpool.engine.runtime.made_up import live
@@ -17,8 +18,8 @@ from workerpool.engine.runtime.trial import Trial
 from workerpool.model import attention
 
 FAMILIES = {
-    "longform": (parity.CHECKPOINT, parity.VOICES, parity.CASES),
-    "realtime": (parity.REALTIME_CHECKPOINT, parity.REALTIME_VOICES, parity.REALTIME_CASES),
+    "longform": (parity_cases.CHECKPOINT, parity_cases.VOICES, parity_cases.CASES),
+    "realtime": (parity_cases.REALTIME_CHECKPOINT, parity_cases.REALTIME_VOICES, parity_cases.REALTIME_CASES),
 }
 each_family = pytest.mark.parametrize(("model", "voices", "cases"), FAMILIES.values(), ids=FAMILIES)
 HOST_SYNCS = ("_local_scalar_dense", "item", "nonzero", "masked_select", "lift_fresh", "equal", "unique")
@@ -66,7 +67,7 @@ def few_graphs(monkeypatch):
     monkeypatch.setattr(graphs, "PREFILL_TOKENS", (32, 256))
 
 
-def as_on_a_gpu(model=parity.CHECKPOINT, voices=parity.VOICES, batch=3):
+def as_on_a_gpu(model=parity_cases.CHECKPOINT, voices=parity_cases.VOICES, batch=3):
     with torch_products(torch.float32):  # A tape would not see our CPU kernels.
         rig = Rig(model, voices, batch_per_worker=batch, no_compile=True)
     rig.family.is_async = True
@@ -78,7 +79,7 @@ def capture(rig, how=capture_on_tape, steps=2):
 
 
 def scores_in_a_batch(rig, cases):
-    ids = [rig.add(**parity.options(case)) for case in cases]
+    ids = [rig.add(**parity_cases.options(case)) for case in cases]
     rig.finish()
     return [parity.score(case, rig.audio[job]) for case, job in zip(cases, ids, strict=True)]
 
@@ -96,7 +97,7 @@ def test_whole_frames_and_prompts_replayed_with_padding_give_upstreams_audio(
     model, voices, cases, few_graphs, monkeypatch
 ):
     rig = as_on_a_gpu(model, voices, batch=6)
-    cases = [case for case in cases if parity.options(case).get("ddpm_steps", 0) <= 10]
+    cases = [case for case in cases if parity_cases.options(case).get("ddpm_steps", 0) <= 10]
     assert capture(rig, steps=10)
     assert rig.family.prefill_program is None or rig.family.prefill_program.graphs
     monkeypatch.setattr(Program, "run_directly", None)
@@ -137,7 +138,7 @@ def test_a_step_is_one_upload_and_one_replay_and_the_host_goes_on_before_its_dow
 
     rig, happened = as_on_a_gpu(model, voices), []
     assert capture(rig, counted)
-    job = rig.add(**parity.options(cases[0]) | {"ddpm_steps": 2})
+    job = rig.add(**parity_cases.options(cases[0]) | {"ddpm_steps": 2})
     while not rig.audio[job]:
         rig.step()
     note(rig.family, "audio")
@@ -210,7 +211,7 @@ def test_graphs_that_ignore_new_inputs_are_dropped(few_graphs, caplog):
     rig = as_on_a_gpu()
     assert not capture(rig, stale)
     assert "CUDA graphs are left out" in caplog.text
-    assert min(scores_in_a_batch(rig, parity.CASES[1:2])) >= 60
+    assert min(scores_in_a_batch(rig, parity_cases.CASES[1:2])) >= 60
 
 
 def test_gathered_attention_reads_only_its_own_positions_however_many_rows_it_takes_at_once(monkeypatch):
@@ -246,5 +247,5 @@ class TestOnCuda:
         ]
         assert rigs[1].engine.ready.mode == "cuda_graph"
         for case in cases:
-            frames = (rig.say(**parity.options(case), max_frames=1) for rig in rigs)
-            assert parity.snr(*(memoryview(frame).cast("h") for frame in frames)) > 20
+            frames = (rig.say(**parity_cases.options(case), max_frames=1) for rig in rigs)
+            assert parity_cases.snr(*(memoryview(frame).cast("h") for frame in frames)) > 20

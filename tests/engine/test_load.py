@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests import parity
-from tests.engine.rig import Rig, torch_products
 from tests.engine.test_graphs import as_on_a_gpu, capture_on_tape, each_family, few_graphs  # noqa: F401
+from tools import parity_cases
+from tools.rig import Rig, torch_products
 from workerpool.engine.runtime import load
 from workerpool.engine.runtime.trial import Trial
 from workerpool.messages import Start
@@ -33,10 +33,10 @@ def test_16_bit_weights_under_float32_products_lose_nothing(model, voices, cases
     def samples(stored):
         with torch_products(torch.float32, stored):
             rig = Rig(saved, voices, no_compile=True)
-        return np.frombuffer(rig.say(**parity.options(cases[0]), max_frames=3), "<i2")
+        return np.frombuffer(rig.say(**parity_cases.options(cases[0]), max_frames=3), "<i2")
 
-    saved = parity.rewritten(tmp_path, parity.in_bfloat16, model)
-    assert parity.snr(samples(torch.float32), samples(torch.bfloat16)) >= 60
+    saved = parity_cases.rewritten(tmp_path, parity_cases.in_bfloat16, model)
+    assert parity_cases.snr(samples(torch.float32), samples(torch.bfloat16)) >= 60
 
 
 def test_the_compiler_sees_no_bfloat16_under_float32_products():
@@ -57,7 +57,7 @@ def test_the_compiler_sees_no_bfloat16_under_float32_products():
 @pytest.mark.parametrize(("stored", "wanted"), [(torch.bfloat16, ["product"]), (torch.float32, [])])
 def test_a_brief_job_tries_only_the_product_kernel(stored, wanted, monkeypatch):
     with torch_products(torch.float32, stored):
-        family = Rig(parity.CHECKPOINT, parity.VOICES, no_compile=True).family
+        family = Rig(parity_cases.CHECKPOINT, parity_cases.VOICES, no_compile=True).family
     card = Placement(torch.device("cuda:0"), torch.float32, TorchFormat(stored, torch.float32))
     for name in ("attention", "codec", "product"):
         monkeypatch.setattr(load.gpu_kernels, f"_use_{name}", lambda *_: None)

@@ -10,9 +10,10 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from tests.engine.rig import Rig, kv_blocks
-from tests.fixtures.readback.reader import Run, read
+from tests.engine.blocks import kv_blocks
 from tests.support import READBACK, REALTIME_READBACK, REALTIME_VOICES, TONES
+from tools.readback import Run, read
+from tools.rig import Rig
 from workerpool.engine import engine
 from workerpool.engine.scheduling import admission
 from workerpool.engine.scheduling.costs import Cost

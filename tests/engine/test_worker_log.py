@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from tests import parity
+from tools import parity_cases
 from workerpool import TTSServer
 from workerpool.model import kernels
 
@@ -14,6 +14,6 @@ def test_a_worker_says_how_it_runs_unless_its_front_is_quiet(level, caplog, capf
     if not (ours := kernels.best()) or ours.target == "portable":
         pytest.skip("needs an x86 CPU with AVX2")
     caplog.set_level(level, "workerpool")
-    with TTSServer(model_path=str(parity.CHECKPOINT), device="cpu", quantize="w8a8", batch_per_worker=1):
+    with TTSServer(model_path=str(parity_cases.CHECKPOINT), device="cpu", quantize="w8a8", batch_per_worker=1):
         pass
     assert ("runs in 8 bits" in capfd.readouterr().err) == (level == logging.INFO)

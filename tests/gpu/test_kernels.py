@@ -8,8 +8,8 @@ import pytest
 import soundfile
 import torch
 
-from tests import parity
-from tests.engine.rig import Rig
+from tools import parity_cases as parity
+from tools.rig import Rig
 from workerpool.engine.runtime import gpu_kernels
 from workerpool.engine.runtime.trial import Trial
 from workerpool.model import attention, codec, formats

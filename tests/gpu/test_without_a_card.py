@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests import parity
-from tests.engine.rig import Rig, torch_products
+from tools.rig import Rig, torch_products
 from workerpool.engine.runtime import gpu_kernels
 from workerpool.engine.runtime.trial import Trial
 from workerpool.model import formats

@@ -5,8 +5,8 @@ import io
 import av
 import numpy as np
 
-from tests.fixtures.readback.reader import read, text_of
 from tests.support import TONES
+from tools.readback import read, text_of
 
 
 def decoded(data: bytes, format: str) -> tuple[np.ndarray, int]:

@@ -17,10 +17,10 @@ from elevenlabs.text_to_speech.types import TextToSpeechConvertRequestOutputForm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.fixtures.readback.reader import frames_of, text_of
 from tests.http.sound import decoded, runs, said
 from tests.http.stage import Stage, ask, problem, reply_to
 from tests.support import REALTIME_READBACK, REALTIME_VOICES, Daemon
+from tools.readback import frames_of, text_of
 from workerpool.messages import Failed, Finished, Segment
 from workerpool.units import FRAME_SAMPLES, FRAME_SECONDS
 

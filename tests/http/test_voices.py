@@ -6,9 +6,9 @@ import soundfile
 
 from tests.audio.mirror import mirror  # noqa: F401 (a fixture)
 from tests.audio.models import FOREIGN_PROMPT, REALTIME, prompt
-from tests.fixtures.readback.reader import voice_sample
 from tests.http.stage import Stage, ask, multipart, problem
 from tests.support import REALTIME_READBACK, TONES, Daemon, heard, until
+from tools.readback import voice_sample
 
 
 def upload(daemon, name, sample, consent="Mine.", query="", **more):

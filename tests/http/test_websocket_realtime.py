@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from tests import parity
 from tests.http.socket_client import COMMIT, DONE, Client, audio, config, converse, kinds, text
 from tests.http.sound import runs
 from tests.support import REALTIME_READBACK, REALTIME_VOICES, Daemon
+from tools import parity_cases
 
 VOICES = ["hz200", "hz400"]
 SCRIPT = (
@@ -82,9 +82,11 @@ def test_max_seconds_cuts_each_reply(readback):
 
 
 def test_the_audio_is_the_whole_texts_where_every_weight_matters():
-    with Daemon("--voices", parity.REALTIME_VOICES, "--voice", "wren", model=parity.REALTIME_CHECKPOINT) as daemon:
-        for case in parity.REALTIME_CASES:
-            options = parity.options(case)
+    with Daemon(
+        "--voices", parity_cases.REALTIME_VOICES, "--voice", "wren", model=parity_cases.REALTIME_CHECKPOINT
+    ) as daemon:
+        for case in parity_cases.REALTIME_CASES:
+            options = parity_cases.options(case)
             whole = options.pop("text")
             assert_same_audio(spoken(daemon, whole, **options), daemon.tts(whole, format="pcm", **options))
         marked = "**Speaker 1:** The *old* ferry. [pause 0.2s] It left."

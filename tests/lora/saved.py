@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests import parity
+from tools import parity_cases
 
 ATTENTION, MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
 
@@ -15,7 +15,7 @@ ATTENTION, MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_pro
 @functools.cache
 def tensors_of(part):
     prefix = f"model.{part}."
-    shards = map(load_file, parity.CHECKPOINT.glob("*.safetensors"))
+    shards = map(load_file, parity_cases.CHECKPOINT.glob("*.safetensors"))
     return {n.removeprefix(prefix): t for shard in shards for n, t in shard.items() if n.startswith(prefix)}
 
 
@@ -63,7 +63,7 @@ def two_adapters(folder):
 
 
 def decibels(wanted, got):
-    return parity.snr(np.frombuffer(wanted, "<i2"), np.frombuffer(got, "<i2"))
+    return parity_cases.snr(np.frombuffer(wanted, "<i2"), np.frombuffer(got, "<i2"))
 
 
 def in_one_batch(rig, requests):

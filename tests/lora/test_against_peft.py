@@ -10,11 +10,12 @@ from torch import nn
 from transformers import Qwen2Config, Qwen2Model
 
 from tests import parity
-from tests.engine.rig import Rig, torch_products
 from tests.lora.saved import ATTENTION, MLP, decibels, in_one_batch, save_whole_parts, tensors_of, trained
+from tools import parity_cases
+from tools.rig import Rig, torch_products
 from workerpool.messages import Stats
 
-REQUEST = parity.options(parity.CASES[1]) | {"max_frames": 16}
+REQUEST = parity_cases.options(parity_cases.CASES[1]) | {"max_frames": 16}
 HEAD_TARGETS = ["noisy_images_proj", "cond_proj", "gate_proj", "up_proj", "down_proj", "linear"]  # The trainer's.
 FINE_TUNES = {
     "narrow": {"language": {"r": 3, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj"]}},
@@ -60,7 +61,7 @@ def wrapped(module, config):
 
 def train(folder, language=None, head=None, whole=False):
     """Saves the adapter, and gives the tensors of the merged checkpoint."""
-    config = json.loads((parity.CHECKPOINT / "config.json").read_text())["decoder_config"]
+    config = json.loads((parity_cases.CHECKPOINT / "config.json").read_text())["decoder_config"]
     qwen = Qwen2Model(Qwen2Config(**config))
     qwen.load_state_dict(tensors_of("language_model"))
     qwen = wrapped(qwen, language) if language else qwen
@@ -83,11 +84,14 @@ def train(folder, language=None, head=None, whole=False):
 def fine_tunes(tmp_path_factory):
     """Their folders, and the audio of each merged checkpoint and of the base."""
     torch.manual_seed(0)
-    folder, audio = tmp_path_factory.mktemp("peft"), {None: Rig(parity.CHECKPOINT, parity.VOICES).say(**REQUEST)}
+    folder, audio = (
+        tmp_path_factory.mktemp("peft"),
+        {None: Rig(parity_cases.CHECKPOINT, parity_cases.VOICES).say(**REQUEST)},
+    )
     for name, how in FINE_TUNES.items():
         merged = train(folder / name / "lora", **how)
-        checkpoint = parity.rewritten(folder / f"merged_{name}", lambda c, t, merged=merged: (c, t | merged))
-        audio[name] = Rig(checkpoint, parity.VOICES).say(**REQUEST)
+        checkpoint = parity_cases.rewritten(folder / f"merged_{name}", lambda c, t, merged=merged: (c, t | merged))
+        audio[name] = Rig(checkpoint, parity_cases.VOICES).say(**REQUEST)
     return {name: folder / name for name in FINE_TUNES}, audio
 
 
@@ -104,7 +108,7 @@ def test_no_fine_tune_sounds_like_another(fine_tunes):
 
 @pytest.mark.compiler
 def test_in_one_batch_on_our_kernels_each_is_its_merged_checkpoint(fine_tunes):
-    rig = Rig(parity.CHECKPOINT, parity.VOICES, lora=fine_tunes[0])
+    rig = Rig(parity_cases.CHECKPOINT, parity_cases.VOICES, lora=fine_tunes[0])
     assert rig.engine.ready.mode == "compiled"
     print(found := scores(rig, fine_tunes[1]))
     assert min(found.values()) >= 60
@@ -112,11 +116,11 @@ def test_in_one_batch_on_our_kernels_each_is_its_merged_checkpoint(fine_tunes):
 
 def test_in_one_batch_on_torchs_products_each_is_its_merged_checkpoint(fine_tunes):
     with torch_products(torch.float32):
-        rig = Rig(parity.CHECKPOINT, parity.VOICES, lora=fine_tunes[0], no_compile=True)
+        rig = Rig(parity_cases.CHECKPOINT, parity_cases.VOICES, lora=fine_tunes[0], no_compile=True)
     print(found := scores(rig, fine_tunes[1]))
     assert min(found.values()) >= 60
 
 
 def test_they_fit_a_checkpoint_in_the_layout_of_transformers(fine_tunes, tmp_path):
-    rig = Rig(parity.rewritten(tmp_path, parity.transformers_layout), parity.VOICES, lora=fine_tunes[0])
+    rig = Rig(parity_cases.rewritten(tmp_path, parity.transformers_layout), parity_cases.VOICES, lora=fine_tunes[0])
     assert min(scores(rig, fine_tunes[1]).values()) >= 60

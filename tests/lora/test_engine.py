@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from tests import parity
-from tests.engine.rig import Rig, torch_products
 from tests.engine.test_graphs import capture, few_graphs  # noqa: F401
 from tests.lora.saved import decibels, factors, in_one_batch, two_adapters, write
+from tools import parity_cases
+from tools.rig import Rig, torch_products
 from workerpool.engine.check.examine import inspect
 from workerpool.engine.program import Program
 from workerpool.engine.runtime import compilation, memory
@@ -24,7 +24,11 @@ from workerpool.model.source import open_adapters, open_model
 from workerpool.model.weights import Weights
 from workerpool.settings import Settings
 
-REQUEST = parity.options(parity.CASES[1]) | {"text": "Speaker 1: Hi.\nSpeaker 2: No.", "max_frames": 6, "ddpm_steps": 4}
+REQUEST = parity_cases.options(parity_cases.CASES[1]) | {
+    "text": "Speaker 1: Hi.\nSpeaker 2: No.",
+    "max_frames": 6,
+    "ddpm_steps": 4,
+}
 MIXED = [REQUEST | {"lora": lora, "solver": solver} for solver in ("ode", "sde") for lora in ("heavy", None, "light")]
 
 
@@ -34,7 +38,7 @@ def lora(tmp_path_factory):
 
 
 def load(lora, *arguments, **settings):
-    return Rig(parity.CHECKPOINT, parity.VOICES, *arguments, lora=lora, **settings)
+    return Rig(parity_cases.CHECKPOINT, parity_cases.VOICES, *arguments, lora=lora, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +162,7 @@ def test_check_passes_and_sees_a_fault_in_one_adapter(lora, monkeypatch):
 
 
 def test_the_memory_plan_counts_what_the_adapters_hold(lora):
-    settings = Settings.checked(model=parity.CHECKPOINT, lora=lora, batch_per_worker=1)
+    settings = Settings.checked(model=parity_cases.CHECKPOINT, lora=lora, batch_per_worker=1)
     checkpoint, tokenizer = open_model(settings.model)
     placement = Placement(torch.device("cpu"), torch.float32, TorchFormat(torch.float32, torch.float32))
 

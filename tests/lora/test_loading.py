@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests import parity
 from tests.lora.saved import factors, save_whole_parts, tensors_of, trained, write
+from tools import parity_cases
 from workerpool.errors import SetupError
 from workerpool.model.source import open_adapters, open_model
 from workerpool.settings import Settings
@@ -18,7 +18,7 @@ QUERY = "base_model.model.layers.0.self_attn.q_proj"
 A, B = f"{QUERY}.lora_A.weight", f"{QUERY}.lora_B.weight"
 
 
-def opened(model=parity.CHECKPOINT, **lora):
+def opened(model=parity_cases.CHECKPOINT, **lora):
     settings = Settings.checked(model=model, lora=lora)
     checkpoint, _ = open_model(settings.model, adapter_paths=settings.adapters.values())
     return open_adapters(settings, checkpoint)
@@ -134,7 +134,7 @@ def test_a_checkpoints_digest_is_the_same_in_every_release_and_any_shards(tmp_pa
     """Books keep their audio under it."""
     digests = {
         open_model(str(each))[0].digest()
-        for each in (parity.CHECKPOINT, parity.rewritten(tmp_path, lambda *both: both))
+        for each in (parity_cases.CHECKPOINT, parity_cases.rewritten(tmp_path, lambda *both: both))
     }
     assert digests == {"8e6df982cee0bb57cf31de07c7dc8f0713852af3e55e0f50d5d68b085fa7915d"}
 
@@ -144,7 +144,9 @@ def test_one_changed_value_changes_a_checkpoints_digest_even_in_place(tmp_path):
         tensors["model.language_model.embed_tokens.weight"][-1, -1] += 1
         return config, tensors
 
-    digests = {open_model(str(parity.rewritten(tmp_path, how)))[0].digest() for how in (lambda *both: both, changed)}
+    digests = {
+        open_model(str(parity_cases.rewritten(tmp_path, how)))[0].digest() for how in (lambda *both: both, changed)
+    }
     assert len(digests) == 2
 
 
@@ -153,7 +155,9 @@ def test_an_adapter_is_not_a_model_and_does_not_lie_unused_in_one(root, tmp_path
     write(tmp_path / root)
     with pytest.raises(SetupError, match=r"is a LoRA adapter. Pass it with --lora"):
         opened(tmp_path)
-    shutil.copytree(parity.rewritten(tmp_path.with_suffix(".model"), lambda *both: both), tmp_path, dirs_exist_ok=True)
+    shutil.copytree(
+        parity_cases.rewritten(tmp_path.with_suffix(".model"), lambda *both: both), tmp_path, dirs_exist_ok=True
+    )
     for lora in {}, {"another": write(tmp_path.with_suffix(".other"))}:
         with pytest.raises(SetupError, match=r"Pass it with --lora .* or remove it if it is merged already"):
             opened(tmp_path, **lora)
@@ -175,7 +179,7 @@ def test_a_head_alone_is_an_adapter(tmp_path):
     ],
 )
 def test_a_checkpoint_that_cannot_be_served_is_told_from_its_config(changes, message, tmp_path):
-    config = json.loads((parity.CHECKPOINT / "config.json").read_text())
+    config = json.loads((parity_cases.CHECKPOINT / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | changes))
     with pytest.raises(SetupError, match=message):
         opened(tmp_path)
@@ -197,7 +201,7 @@ def test_a_path_that_is_not_an_adapter_gets_advice(tmp_path):
         opened(mine=tmp_path)
 
 
-@pytest.mark.parametrize("model", [parity.REALTIME_CHECKPOINT, "piper"])
+@pytest.mark.parametrize("model", [parity_cases.REALTIME_CHECKPOINT, "piper"])
 def test_only_the_long_form_models_take_adapters(model, tmp_path):
     with pytest.raises(SetupError, match=r"--lora(: Piper takes no| is for the 1.5B)"):
         opened(model, mine=write(tmp_path))
@@ -244,7 +248,7 @@ def test_a_run_that_trained_only_the_head_is_not_a_model(tmp_path):
 
 
 def test_only_the_first_start_reads_the_weights_for_their_digest(tmp_path, monkeypatch):
-    model = str(parity.rewritten(tmp_path, lambda *both: both))
+    model = str(parity_cases.rewritten(tmp_path, lambda *both: both))
     digest = open_model(model)[0].digest()
     monkeypatch.setattr("workerpool.model.checkpoint.digest_of", None)
     assert open_model(model)[0].digest() == digest

@@ -12,16 +12,17 @@ import soundfile
 from tokenizers import Tokenizer
 
 from tests import parity
-from tests.engine.rig import Rig
 from tests.lora.saved import decibels, two_adapters
 from tests.model.test_hub import FILES, REPOSITORIES, hub  # noqa: F401
 from tests.support import Daemon
+from tools import parity_cases
+from tools.rig import Rig
 from workerpool.audio import VoiceLibrary
 from workerpool.errors import InvalidRequest, SetupError
 from workerpool.messages import Capabilities
 from workerpool.model.prompt import INSTRUCTION
 
-REQUEST = parity.options(parity.CASES[1])
+REQUEST = parity_cases.options(parity_cases.CASES[1])
 LONG_FORM = Capabilities(context=1000, speakers=4, voices="recordings", steps=1, cfg_scale=1)
 OPEN = """
 import sys
@@ -45,7 +46,7 @@ def lora(tmp_path_factory):
 @pytest.fixture(scope="module")
 def served(lora):
     flags = [f"--lora={name}={path}" for name, path in lora.items()]
-    with Daemon("--voices", parity.VOICES, *flags, model=parity.CHECKPOINT) as daemon:
+    with Daemon("--voices", parity_cases.VOICES, *flags, model=parity_cases.CHECKPOINT) as daemon:
         yield daemon
 
 
@@ -55,11 +56,11 @@ def pcm(reply):
 
 
 def test_a_request_picks_its_adapter_and_solver(served, lora):
-    rig = Rig(parity.CHECKPOINT, parity.VOICES, lora=lora)
+    rig = Rig(parity_cases.CHECKPOINT, parity_cases.VOICES, lora=lora)
     for choice in {"lora": "heavy", "solver": "sde"}, {"lora": "light"}, {"lora": ""}, {"voice": "none"}:
         reply = served.tts(**REQUEST | choice, max_seconds=0.8)
         assert decibels(rig.say(**REQUEST | choice, max_frames=6), pcm(reply)) >= 60
-    assert parity.score(parity.CASES[1], served.tts(**REQUEST).body) >= 60
+    assert parity.score(parity_cases.CASES[1], served.tts(**REQUEST).body) >= 60
 
 
 def test_the_compatible_route_picks_one_by_model(served):
@@ -85,10 +86,10 @@ def test_the_preview_tells_adapters_apart(served):
 
 
 def test_with_no_voice_the_prompt_is_upstreams_without_its_voice_section():
-    rig = Rig(parity.CHECKPOINT, parity.VOICES)
+    rig = Rig(parity_cases.CHECKPOINT, parity_cases.VOICES)
     job = rig.job("Speaker 1: Hi.\nSpeaker 2: No.", voice="none", max_frames=4)
     lines = INSTRUCTION, " Text input:\n", " Speaker 0: Hi.\n", " Speaker 1: No.\n", " Speech output:\n"
-    tokenizer = Tokenizer.from_file(str(parity.CHECKPOINT / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(parity_cases.CHECKPOINT / "tokenizer.json"))
     tokens = [token for line in lines for token in tokenizer.encode(line).ids]
     rig.engine.add(job)
     sequence = rig.family.sequence
@@ -104,7 +105,7 @@ def test_none_is_for_every_speaker_and_gives_way_to_a_voice_of_that_name(tmp_pat
         assert [voice.positions for voice in library.cast(names)] == [0, 0]
     with pytest.raises(InvalidRequest, match="give it alone"):
         library.cast(["none", "hazel"])
-    shutil.copy(next(parity.VOICES.glob("*.wav")), tmp_path / "none.wav")
+    shutil.copy(next(parity_cases.VOICES.glob("*.wav")), tmp_path / "none.wav")
     assert all(voice.positions for voice in library.cast(["none", "hazel", None]))
 
 
@@ -148,7 +149,7 @@ def test_the_hub_gives_only_the_files_that_are_needed(hub, opened, lora, tmp_pat
     }
     for name, repository in repositories.items():
         monkeypatch.setitem(REPOSITORIES, name, repository)
-    by_name, by_folder = (f"{parity.CHECKPOINT} mine={path}" for path in ("maker/adapter", lora["heavy"]))
+    by_name, by_folder = (f"{parity_cases.CHECKPOINT} mine={path}" for path in ("maker/adapter", lora["heavy"]))
 
     *refusals, digest, wanted = opened(*repositories, by_name, by_folder)
 

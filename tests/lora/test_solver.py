@@ -5,14 +5,15 @@ import torch
 from diffusers import DPMSolverMultistepScheduler
 
 from tests import parity
-from tests.engine.rig import Rig
 from tests.lora.saved import decibels, in_one_batch
+from tools import parity_cases
+from tools.rig import Rig
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:diffusers")
 
 FAMILIES = {
-    "longform": (parity.CHECKPOINT, parity.VOICES, parity.CASES),
-    "realtime": (parity.REALTIME_CHECKPOINT, parity.REALTIME_VOICES, parity.REALTIME_CASES),
+    "longform": (parity_cases.CHECKPOINT, parity_cases.VOICES, parity_cases.CASES),
+    "realtime": (parity_cases.REALTIME_CHECKPOINT, parity_cases.REALTIME_VOICES, parity_cases.REALTIME_CASES),
 }
 each_family = pytest.mark.parametrize(("model", "voices", "cases"), FAMILIES.values(), ids=FAMILIES)
 VELOCITY = torch.tensor([[0.0, -1, 0, 1, 0, 0]])  # Coefficients with which a step gives the guided velocity.
@@ -42,7 +43,7 @@ def solved_by_diffusers(rig, seed, steps):
 @each_family
 @pytest.mark.parametrize("no_compile", [False, True])
 def test_beside_the_default_in_a_batch_it_gives_the_audio_of_diffusers(model, voices, cases, no_compile):
-    rig, default = Rig(model, voices, no_compile=no_compile), parity.options(cases[1])
+    rig, default = Rig(model, voices, no_compile=no_compile), parity_cases.options(cases[1])
     requests = [default | {"ddpm_steps": n, "seed": n, "max_frames": 4} for n in (1, 2, 5, 10, 23)]
     *got, usual = in_one_batch(rig, [*(each | {"solver": "sde"} for each in requests), default])
     assert parity.score(cases[1], usual) >= 60

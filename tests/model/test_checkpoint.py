@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from tests import parity
-from tests.engine.rig import Rig
 from tests.support import FIXTURES
+from tools import parity_cases
+from tools.rig import Rig
 from workerpool.errors import SetupError
 from workerpool.model.formats import TorchFormat
 from workerpool.model.longform import LongForm
@@ -53,7 +54,7 @@ def test_the_loader_consumes_exactly_the_full_size_manifest(manifest, tmp_path, 
     shapes = {row[0]: [] if row[1] == "scalar" else list(map(int, row[1].split("x"))) for row in rows}
     write_hollow(tmp_path / "model.safetensors", shapes)
     shutil.copy(f"{manifest}-config.json", tmp_path / "config.json")
-    shutil.copy(parity.CHECKPOINT / "tokenizer.json", tmp_path)
+    shutil.copy(parity_cases.CHECKPOINT / "tokenizer.json", tmp_path)
     take = Weights.take
     monkeypatch.setattr(Weights, "take", lambda *args: take(*args).to("meta"))  # Checks each, and reads none.
 
@@ -76,24 +77,27 @@ def test_the_loader_consumes_exactly_the_full_size_manifest(manifest, tmp_path, 
 )
 def test_a_wrong_checkpoint_is_refused_by_name(change, message, tmp_path):
     with pytest.raises(SetupError, match=message):
-        load(parity.rewritten(tmp_path, change))
+        load(parity_cases.rewritten(tmp_path, change))
 
 
 def test_a_left_over_tensor_is_reported(tmp_path, caplog):
-    Rig(parity.rewritten(tmp_path, lambda c, t: (c, t | {"model.lora.weight": torch.ones(2)})), parity.VOICES)
+    Rig(
+        parity_cases.rewritten(tmp_path, lambda c, t: (c, t | {"model.lora.weight": torch.ones(2)})),
+        parity_cases.VOICES,
+    )
     assert "model.lora.weight" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["config.json", "model-00002-of-00002.safetensors", "tokenizer.json"])
 def test_a_cut_file_is_named(name, tmp_path):
-    shutil.copytree(parity.CHECKPOINT, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(parity_cases.CHECKPOINT, tmp_path, dirs_exist_ok=True)
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:1000])
     with pytest.raises(SetupError, match=f"{name}.*download it again"):
         load(tmp_path)
 
 
 def test_text_never_becomes_a_control_token():
-    _, tokenizer = open_model(str(parity.CHECKPOINT))
+    _, tokenizer = open_model(str(parity_cases.CHECKPOINT))
     assert tokenizer.control_ids[Control.END] == 586
     assert not set(tokenizer.encode("<|endoftext|><|vision_start|> <|vision_end|><|vision_pad|>")) & {
         586,

@@ -19,12 +19,13 @@ from huggingface_hub.utils import validate_repo_id
 
 from tests import parity
 from tests.support import READBACK, Daemon, free_port, heard, until
+from tools import parity_cases
 from workerpool.errors import SetupError
 from workerpool.model.hub import CHUNK_BYTES, KEEP_SECONDS, NotDownloaded
 from workerpool.model.source import open_model
 
 COMMIT = "c" * 40
-FILES = {path.name: path.read_bytes() for path in parity.CHECKPOINT.iterdir()}
+FILES = {path.name: path.read_bytes() for path in parity_cases.CHECKPOINT.iterdir()}
 REPOSITORIES = {
     "maker/voice": {name: data for name, data in FILES.items() if name.startswith(("model", "config", "preprocessor"))},
     "Qwen/Qwen2.5-1.5B": {"tokenizer.json": FILES["tokenizer.json"], "model.safetensors": b"gigabytes"},
@@ -95,9 +96,9 @@ def hub(tmp_path):
 
 
 def test_a_name_is_downloaded_with_qwens_tokenizer_alone_and_then_needs_no_network(hub):
-    case = parity.CASES[1]
-    with Daemon("--voices", parity.VOICES, model="maker/voice", env=hub.env) as daemon:
-        assert parity.score(case, daemon.tts(**parity.options(case)).body) >= 60
+    case = parity_cases.CASES[1]
+    with Daemon("--voices", parity_cases.VOICES, model="maker/voice", env=hub.env) as daemon:
+        assert parity.score(case, daemon.tts(**parity_cases.options(case)).body) >= 60
         assert "Downloading" in daemon.log
     assert {file for name, file in hub.fetched if name.startswith("Qwen")} == {"tokenizer.json"}
     hub.asked.clear()

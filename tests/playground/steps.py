@@ -5,8 +5,8 @@ import io
 import soundfile
 from playwright.sync_api import expect
 
-from tests.fixtures.readback.reader import voice_sample
 from tests.support import TONES
+from tools.readback import voice_sample
 
 
 def speak(page, text=None, button="#speak") -> bytes:

@@ -10,10 +10,10 @@ import pytest
 import soundfile
 from playwright.sync_api import expect
 
-from tests.fixtures.readback.reader import voice_sample
 from tests.playground.browser import audio_clock_held, overflows, played, visiting
 from tests.playground.steps import as_wav, choose_take, download, offer_sample, speak, voice_of
 from tests.support import TONES, heard, until
+from tools.readback import voice_sample
 
 MARKUP = "<img src=x onerror=alert(1)>"
 _COUNT_RECORDED = """() => {

@@ -17,9 +17,9 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from tests.engine.rig import Rig
-from tests.fixtures.readback.reader import Run, read
 from tests.support import READBACK, TONES
+from tools.readback import Run, read
+from tools.rig import Rig
 from workerpool import Cancelled, EngineError, QueueFull, TTSError, Unavailable
 from workerpool.engine import engine as engine_module
 from workerpool.engine.scheduling.costs import Cost

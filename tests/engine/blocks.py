@@ -1,11 +1,8 @@
-"""The real engine in the test's own process, and ways to load it."""
+"""An engine whose KV is as small as a test needs."""
 
 from unittest import mock
 
-from tools.rig import Rig, torch_products
 from workerpool.engine.runtime import memory
-
-__all__ = ["Rig", "kv_blocks", "torch_products"]
 
 
 def kv_blocks(count):
