@@ -69,7 +69,8 @@ SAYS = {
     ("api.md", "/v1/audio/speech"): {"hello.mp3": HELLO},
     ("clients.md", "from openai"): {"hello.mp3": HELLO},
     ("clients.md", "from elevenlabs"): {"hello.mp3": HELLO},
-    ("python.md", "server.submit"): {"0.wav": HELLO, "1.wav": [("hazel", "Goodbye.")]},
+    ("python.md", "seed=7"): {"0.wav": HELLO, "1.wav": [("hazel", "Goodbye.")]},
+    ("python.md", "asyncio.gather"): {"0.wav": HELLO, "1.wav": [("hazel", "Goodbye.")]},
     ("python.md", "server.stream"): {"hello.pcm": HELLO, "goodbye.opus": [("hazel", "Goodbye.")]},
     ("say.md", "aplay"): {
         "hello.wav": HELLO,
