@@ -7,9 +7,7 @@ import numpy as np
 import soundfile
 
 from tools.checkpoints import FIXTURES
-from tools.parity_cases import CASES, CHECKPOINT, VOICES, options, snr
-
-__all__ = ["CASES", "CHECKPOINT", "VOICES", "options", "score", "transformers_layout", "untied"]
+from tools.parity_cases import snr
 
 
 def score(case, audio: bytes):

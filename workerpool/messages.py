@@ -1,7 +1,6 @@
 """The plain data that crosses between the front process and a worker."""
 
 import math
-import unicodedata
 from collections.abc import Iterable
 from typing import Literal
 
@@ -16,13 +15,6 @@ Mode = Literal["eager", "compiled", "cuda_graph"]
 USUAL_BATCH = 32  # Without CUDA, the search for the best batch starts here. An engine that measures nothing uses it.
 SPARE_FRAMES = 75  # The run-away guard allows ten seconds beyond what the text could need.
 USUAL_FRAMES_PER_BYTE = 0.6  # Of text, for reserving blocks and disk. Ordinary English takes about 0.5.
-
-
-def is_too_short(text: str, frames: int, *, marks_missing: bool) -> bool:
-    """True at over four letters a frame, which nobody can say; or over three, if a turn lacks its end mark."""
-    letters = filter(str.isalpha, unicodedata.normalize("NFC", text))
-    count = sum(3 if unicodedata.east_asian_width(letter) == "W" else 1 for letter in letters)  # Wide ones are CJK.
-    return frames * (3 if marks_missing else 4) < count
 
 
 class Turn(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -148,7 +140,7 @@ class Job(Message, frozen=True, kw_only=True):
     required_frames: int  # It is refused, as the caller's fault, unless this many frames fit after its prompt.
     solver: Solver = "ode"
     lora: str | None = None
-    check_ending: bool = False  # Whether `is_too_short` applies to it.
+    check_ending: bool = False  # Whether an end that comes too soon for its text is reported.
     listener: bool = False  # Somebody plays the audio as it comes, and has a place on this worker. See `Hold`.
     live: bool = False  # It has priority=live, so under overload it is the last to become batch work.
     arrived: float = 0.0  # When its reply arrived, on the front's clock. Under overload the newest yields first.

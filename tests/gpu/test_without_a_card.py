@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests import parity
+from tools.parity_cases import CASES, CHECKPOINT, VOICES, options
 from tools.rig import Rig, torch_products
 from workerpool.engine.runtime import gpu_kernels
 from workerpool.engine.runtime.trial import Trial
@@ -117,11 +118,11 @@ def test_without_triton_the_kernels_are_left_out_and_the_engine_speaks(monkeypat
     for name in [name for name in sys.modules if name.startswith("workerpool.model.gpu.")]:
         monkeypatch.delitem(sys.modules, name)
     with torch_products(torch.float32):
-        rig, case = Rig(parity.CHECKPOINT, parity.VOICES, no_compile=True), parity.CASES[1]
+        rig, case = Rig(CHECKPOINT, VOICES, no_compile=True), CASES[1]
     monkeypatch.setitem(sys.modules, "triton", None)
     assert gpu_kernels.choose(rig.family, Trial(rig.family, 2, 2), 1e-3) == []
     assert caplog.text.count("kernel is left out: ") == 2 and "triton" in caplog.text
-    assert parity.score(case, rig.say(**parity.options(case))) >= 60
+    assert parity.score(case, rig.say(**options(case))) >= 60
 
 
 def test_a_large_matrix_is_widened_in_pieces(monkeypatch):

@@ -5,8 +5,9 @@ import pytest
 
 from tests.pool.puppets import LONG_FORM, Puppets
 from tests.pool.test_joining import audio_of, both_ways, frames, speak
+from workerpool.engine.sequence import is_too_short
 from workerpool.errors import CutSpeech
-from workerpool.messages import Cancel, Finished, Pause, is_too_short
+from workerpool.messages import Cancel, Finished, Pause
 from workerpool.pool import State
 from workerpool.pool.buffers import SECOND
 

@@ -40,7 +40,6 @@ class KVCache:
     def __init__(self, kv: Tensor) -> None:
         """`kv` is [layers, 2, blocks, block size, kv_heads, head size]. Its last block is for padding rows."""
         self.kv, self.blocks, self.block_size = kv, kv.shape[2] - 1, kv.shape[3]
-        self.scratch_block = self.blocks
         self.hits = self.misses = 0
         self._free = list(reversed(range(self.blocks)))  # A stack, so that a CPU touches as few pages as it can.
         self._prefixes: OrderedDict[Hashable, Prefix] = OrderedDict()  # The least recently used first.

@@ -2,16 +2,24 @@
 
 import abc
 import enum
+import unicodedata
 from collections.abc import Hashable
 from typing import IO, Any, Literal, NamedTuple
 
 import torch
 
 from workerpool.engine.kv_cache import Allocation, Lengths
-from workerpool.messages import USUAL_FRAMES_PER_BYTE, Job, Segment, is_too_short
+from workerpool.messages import USUAL_FRAMES_PER_BYTE, Job, Segment
 from workerpool.model.attention import Span
 
 POSITIVE, NEGATIVE = 0, 1  # The branches that every family has.
+
+
+def is_too_short(text: str, frames: int, *, marks_missing: bool) -> bool:
+    """True at over four letters a frame, which nobody can say; or over three, if a turn lacks its end mark."""
+    letters = filter(str.isalpha, unicodedata.normalize("NFC", text))
+    count = sum(3 if unicodedata.east_asian_width(letter) == "W" else 1 for letter in letters)  # Wide ones are CJK.
+    return frames * (3 if marks_missing else 4) < count
 
 
 class State(enum.Enum):
