@@ -19,8 +19,8 @@ from pathlib import Path
 import pytest
 
 from tests.audio.sounds import RATE, recording, sound_file
-from tests.fixtures.readback.reader import voice_sample
 from tests.support import READBACK, TONES, Daemon, heard, until
+from tools.readback import voice_sample
 from workerpool import cli
 from workerpool.cli.flags import settings_from
 from workerpool.http import HttpSettings
@@ -69,7 +69,8 @@ SAYS = {
     ("api.md", "/v1/audio/speech"): {"hello.mp3": HELLO},
     ("clients.md", "from openai"): {"hello.mp3": HELLO},
     ("clients.md", "from elevenlabs"): {"hello.mp3": HELLO},
-    ("python.md", "server.submit"): {"0.wav": HELLO, "1.wav": [("hazel", "Goodbye.")]},
+    ("python.md", "seed=7"): {"0.wav": HELLO, "1.wav": [("hazel", "Goodbye.")]},
+    ("python.md", "asyncio.gather"): {"0.wav": HELLO, "1.wav": [("hazel", "Goodbye.")]},
     ("python.md", "server.stream"): {"hello.pcm": HELLO, "goodbye.opus": [("hazel", "Goodbye.")]},
     ("say.md", "aplay"): {
         "hello.wav": HELLO,
