@@ -47,7 +47,7 @@ def test_a_sentence_is_spoken_as_soon_as_it_is_complete(daemon):
     [
         (["b", "c"], "Speaker 2", "Speaker 1", "cbc"),
         (["b", "c"], "Speaker 0", "Speaker 1", "bcb"),
-        (["b", "c"], "Speaker 3", "Speaker 1", "bcb"),
+        (["b", "c"], "Speaker 1", "Speaker 3", "bcb"),
         ({"Ann": "d", "The Fox": "b"}, "The Fox", "Ann", "bdb"),
         (None, "Speaker 1", "Speaker 2", "a?a"),
         ("b", "Speaker 1", "Speaker 2", "b?b"),  # A bundled voice is none of the tones.
@@ -57,6 +57,29 @@ def test_a_speaker_keeps_a_voice_across_sentences(daemon, voice, one, two, expec
     script = f"{one}: Hi. So.\n{two}: No. Go.\n{one}: Up."
     items = converse(daemon, config(voice=voice), text(script), DONE)
     assert runs(audio(items)) == list(zip(expected, ["Hi. So.", "No. Go.", "Up."], strict=True))
+
+
+@pytest.mark.parametrize(("one", "two"), [(1, 0), (3, 1), (2, 3)])
+def test_a_label_that_changes_a_voice_already_heard_is_an_error(daemon, one, two):
+    items = converse(daemon, config(voice=["b", "c"]), text(f"Speaker {one}: Hi.\nSpeaker {two}: No."), DONE)
+    [error] = events(items, "error")
+    assert (said(audio(items), "pcm"), error["message"].startswith(f"Speaker {two} changes")) == ("Hi.", True)
+
+
+@pytest.mark.parametrize("rest", ["Finn: No.", "Mara: No.", "Speaker 1: No.", "No."])
+def test_a_name_below_a_title_is_read_as_on_tts(daemon, rest):
+    script = f"Tides.\nMara: Hi. So.\n{rest}"
+    items = converse(daemon, config(voice=["b", "c"]), *map(text, script), DONE)
+    assert runs(audio(items)) == runs(daemon.tts(script, voice=["b", "c"], format="pcm").body)
+
+
+def test_a_name_waits_only_so_long_for_a_second_one(daemon):
+    with Client(daemon) as client:
+        client.send(config(voice=["b", "c"]), text("Tides.\nMara: Hi.\n"))
+        assert said(audio(client.until("audio.done") + client.until("audio.done")), "pcm") == "Tides. Mara: Hi."
+        client.send(text("Finn: No."), DONE)
+        [error] = events(list(client), "error")
+        assert "'Mara' (1), 'Finn' (1)" in error["message"]
 
 
 CAST = {"Host": "b", "Guest": "c"}

@@ -186,6 +186,24 @@ def test_the_first_voice_speaks_until_there_is_a_label():
     assert streamed("Title\nSpeaker 2: Hi.", ["a", "b"])[1:] == [["a", "Title", 0], ["b", "Hi.", 0]]
 
 
+@pytest.mark.parametrize("rest", ["Finn: No.", "Finn:No", "Mara: No.", "Speaker 1: No.", "No."])
+def test_a_name_below_a_title_is_read_as_in_the_whole_text(rest):
+    text = f"The tides of May.\nMara: Hi. So.\n{rest}"
+    for pieces in [text], text, cut(text, random.Random(0)):
+        assert by_voice(streamed(pieces, ["a", "b"])) == by_voice(whole(text, ["a", "b"]))
+
+
+def by_voice(heard):
+    return [(who, " ".join(turn[1] for turn in turns)) for who, turns in itertools.groupby(heard, lambda t: t[0])]
+
+
+@pytest.mark.parametrize("numbers", list(itertools.permutations(range(4), 3)))
+def test_numbers_get_the_voices_of_the_whole_text_or_an_error(numbers):
+    text, voice = "".join(f"Speaker {number}: Hi.\n" for number in numbers), ["a", "b", "c"]
+    heard = streamed(text, voice)
+    assert heard == whole(text, voice) or (0 in numbers and "changes who gets" in heard)
+
+
 def test_a_label_with_no_words_still_counts_for_the_voices():
     text = "Speaker 0:\nSpeaker 1: Hi."
     assert streamed(text, ["a", "b"]) == streamed([text], ["a", "b"]) == whole(text, ["a", "b"])

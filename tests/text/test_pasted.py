@@ -17,6 +17,7 @@ NAMES, LIST = {"Mara": "a", "Finn": "b"}, ["a", "b"]
 def by_sentence(pieces, voice):
     stream, dialogue = SentenceStream(voice), Dialogue(voice, spare)
     sentences = [sentence for piece in pieces for sentence in stream.feed(piece)] + stream.flush()
+    dialogue.awaits_second_name(sentences)
     requests = [dialogue.options_for(sentence) for sentence in sentences if is_speakable(sentence, stream.voices)]
     return merged(turn for request in requests for turn in says(parse_script(**request)))
 
@@ -196,7 +197,7 @@ def test_speakers_in_doubt_are_refused(read, text, voice, message):
 @pytest.mark.parametrize("read", [by_sentence, by_word])
 def test_a_streams_names_take_a_lists_voices_in_order(read):
     assert read("Finn: a. Mara: b.\nDr. Lee: c.\nFinn: d.", LIST) == [("a", "aMarab"), ("b", "c"), ("a", "d")]
-    assert read("Tides\nFinn: a.\nMara: b.\nFinn: c.", LIST) == [("a", "TidesFinna"), ("b", "b"), ("a", "c")]
+    assert read("Tides\nFinn: a.\nMara: b.\nFinn: c.", LIST) == [("a", "Tidesa"), ("b", "b"), ("a", "c")]
     for text in "Finn: a.\nThe old man: b.\nThe old man: c.", "Finn: a.\nSpeaker 2: b.":
         with pytest.raises(InvalidRequest, match="Cannot tell which names"):
             read(text, LIST)

@@ -17,6 +17,7 @@ from workerpool.text.pauses import PAUSE_TAG
 from workerpool.text.script import Passage
 
 QUIET_SECONDS = 0.5  # A sentence that looks complete is spoken if no more text comes for this long.
+NAME_SECONDS = 2  # The same, for text that waits for a second name.
 
 _Next = tuple[Sentence, Prepared | TTSError]
 
@@ -27,7 +28,7 @@ class SentenceSpeaker:
         self._reply, self._config = reply, reply.config
         options = self._config.template.options
         self._splitter = SentenceStream(options.voice, normalize=options.normalize)
-        self._has_spoken = False
+        self._has_spoken = self._all_split = False
         self._dialogue = self._config.new_dialogue(service)
         self._texts = collections.deque[str]()
         self._piece = ""  # The start of the text since the last `Reply.end_piece`.
@@ -89,8 +90,15 @@ class SentenceSpeaker:
         """The next sentence that has something to say, or a silence, or None at the end."""
         while self._texts or await self._split_more():
             if self._texts:
+                await self._await_second_name()
                 return self._texts.popleft()
         return None
+
+    async def _await_second_name(self) -> None:
+        while self._dialogue.awaits_second_name(self._texts) and not self._all_split:
+            if not self._splitter.looks_complete and await self._reply.stays_quiet(NAME_SECONDS):
+                return
+            await self._split_more()
 
     async def _split_more(self) -> bool:
         """False once the reply has no more to give."""
@@ -108,6 +116,7 @@ class SentenceSpeaker:
                 self._texts.append("" if self._is_speakable(self._piece) else self._piece.rstrip())
             self._piece, self._piece_has_audio = "", False
             if is_last:
+                self._all_split = True
                 return bool(self._texts)
         await asyncio.sleep(0)
         return True

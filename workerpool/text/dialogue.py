@@ -1,10 +1,11 @@
 """Who is speaking, from one sentence of a stream to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from workerpool.errors import InvalidRequest
 from workerpool.text.labels import Who, disarm_start
-from workerpool.text.script import VoiceOption, parse_script, voices_of
+from workerpool.text.script import VoiceOption, cast_of, parse_script, voices_of
 from workerpool.text.stream_labels import ListedNames, StreamLabels
 
 _Turn = tuple[Who | None, list[str]]  # A speaker, and the lines that follow the label.
@@ -18,13 +19,16 @@ class Dialogue:
     ) -> None:
         """`spare_voice` names a voice unlike all those that it is given. If it raises, the call can be made again."""
         self._option, self._spare_voice = voice, spare_voice
-        voices = voices_of(voice)
-        self._labels = StreamLabels(voices, names)
-        self._listed = voices if isinstance(voices, list) else []
-        self._cast: dict[Who, str] = dict(enumerate(voices, start=1)) if isinstance(voices, list) else dict(voices)
+        self._voices = voices_of(voice)
+        self._labels = StreamLabels(self._voices, names)
+        self._given: dict[Who, str | None] = {}  # By the caller. None stands for a spare voice.
         self._heard: dict[Who, str] = {}
         self._speaker: Who | None = None
         self._unvoiced: list[_Turn] = []  # Of a call that raised. `StreamLabels` must not read them twice.
+
+    def awaits_second_name(self, sentences: Iterable[str]) -> bool:
+        """Whether to wait for more of them before `options_for` gets the first."""
+        return self._labels.awaits_second_name(line for sentence in sentences for line in sentence.splitlines())
 
     def options_for(self, sentence: str) -> dict[str, Any]:
         """Its `text` and `voice`. Raises InvalidRequest if there is no telling who says it."""
@@ -43,7 +47,7 @@ class Dialogue:
         if who is None:
             return parse_script("Unlabelled.", self._option).speakers[0].voice
         if who not in self._heard:
-            self._heard[who] = self._cast[who] = self._voice_for(who)
+            self._heard[who] = self._voice_for(who)
         return self._heard[who]
 
     def _turns_of(self, sentence: str) -> list[_Turn]:
@@ -57,12 +61,20 @@ class Dialogue:
         return turns
 
     def _voice_for(self, who: Who) -> str:
-        if who == 0 and self._listed and not self._heard:
-            self._cast = dict(enumerate(self._listed))
-        taken = list(self._heard.values())
-        unused = [name for name in self._listed if name not in taken]
-        own = self._cast.get(who)
-        # A newcomer without a place in the list may already have borrowed this speaker's voice.
-        if own and (not self._listed or self._listed.count(own) > taken.count(own)):
-            return own
-        return unused[0] if unused else self._spare_voice([*taken, *self._cast.values()])
+        """The voice that the whole script so far would give."""
+        speakers = dict.fromkeys([*self._heard, who], "")
+        cast, _ = cast_of(speakers, set(speakers), self._voices)
+        for earlier, voice in self._heard.items():
+            if cast[earlier].voice != self._given[earlier]:
+                raise InvalidRequest(
+                    f"{_shown(who)} changes who gets which voice, and {_shown(earlier)} already has {voice!r}. "
+                    "Give voice as an object from label to voice, or number the speakers from 1 with a voice for each.",
+                    param="voice",
+                )
+        named = self._voices if isinstance(self._voices, list) else self._voices.values()
+        self._given[who] = cast[who].voice
+        return cast[who].voice or self._spare_voice([*self._heard.values(), *named])
+
+
+def _shown(who: Who) -> str:
+    return f"Speaker {who}" if isinstance(who, int) else repr(who)

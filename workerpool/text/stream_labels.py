@@ -1,7 +1,7 @@
-"""The labels of a script that arrives a line at a time, so that no rule can look ahead."""
+"""The labels of a script that arrives a line at a time, so that no rule can see all of it."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from workerpool.errors import InvalidRequest
@@ -9,6 +9,8 @@ from workerpool.text.cleaning import has_words
 from workerpool.text.labels import Form, Label, Voices, Who, possible_label
 from workerpool.text.pauses import PAUSE_TAG
 from workerpool.text.speakers import check_mapping, may_be_speaker, unclear_names
+
+MAX_AWAITED_CHARS = 10_000  # How much text may wait for a second name.
 
 
 @dataclass
@@ -29,6 +31,26 @@ class StreamLabels:
         self._lines = Counter[Who]()
         self._shown = dict(self._names.shown)  # Every name that may be a speaker's.
         self._has_words = self._has_colons = self._took_a_name = False
+        self._second_name_follows = self._spoke_a_name = False
+
+    def awaits_second_name(self, unread: Iterable[str]) -> bool:
+        """Whether these lines should wait. Below other text, a first name is a label only if a second one follows."""
+        if isinstance(self._voices, Mapping) or len(self._voices) < 2 or self._certain or self._names.shown:
+            return False
+        first: Who | None = None
+        is_below_text, waiting = self._has_words, 0
+        for line in unread:
+            label = possible_label(line, self._voices)
+            if waiting > MAX_AWAITED_CHARS or (label and label.is_certain(self._voices)):
+                return False
+            if label and label.form is Form.COLON and may_be_speaker(label, 1):
+                self._second_name_follows = first not in (None, label.who)
+                if self._second_name_follows or not is_below_text:
+                    return False
+                first = label.who
+            is_below_text = is_below_text or has_words(PAUSE_TAG.sub("", line))
+            waiting += 0 if first is None else len(line) + 1
+        return first is not None and waiting <= MAX_AWAITED_CHARS
 
     def read(self, line: str) -> Label | None:
         """Give it each line once, or the start of each. Raises InvalidRequest."""
@@ -75,9 +97,12 @@ class StreamLabels:
                 if self._lines[name.who] >= min(self._lines[who] for who in placed):
                     raise self._unclear()
                 return None
+            if self._spoke_a_name:  # That name was a label after all.
+                raise self._unclear()
             placed[name.who] = name.shown
-            if len(placed) == 1 and self._has_words:
-                return None  # It may be the only name, and so text. The first voice is speaking in either case.
+            self._spoke_a_name = len(placed) == 1 and self._has_words and not self._second_name_follows
+        if self._spoke_a_name:
+            return None  # The only name is text.
         self._took_a_name = True
         return name._replace(who=list(placed).index(name.who) + 1)
 

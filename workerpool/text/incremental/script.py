@@ -1,5 +1,6 @@
 """From the pieces of a script to who says which words, and where the pauses go."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from workerpool.messages import Turn
@@ -58,6 +59,8 @@ class ScriptStream:
         self._unread_chars += len(piece)
         if not final and in_doubt > max(LONG_DOUBT_CHARS, 8 * self._unread_chars):
             return Settled()
+        if self._labels.awaits_second_name(self._unlabelled_lines(final=final)) and not final:
+            return Settled()
         for line in self._read_lines():
             self._end_line(line)
         if final:
@@ -69,6 +72,16 @@ class ScriptStream:
             return Settled()
         settled, self._settled = self._settled, Settled()
         return settled
+
+    def _unlabelled_lines(self, *, final: bool) -> Iterator[str]:
+        """Those that `StreamLabels` has yet to read."""
+        text = self._line + "".join(self._unread)
+        first, *others = (text if final else whole_words(text)).split("\n")
+        if self._at_line_start:
+            yield first
+        elif self._unjudged is not None:
+            yield self._unjudged + first
+        yield from others
 
     def _read_lines(self) -> list[str]:
         """Those that have ended."""
