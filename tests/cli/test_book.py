@@ -429,6 +429,14 @@ def test_the_key_is_as_documented(book):
     )
 
 
+def test_chosen_chapters_never_replace_an_m4b_that_has_others(book):
+    assert [book("--chapters", chosen).status for chosen in ("2", "2", "1-2")] == [0, 0, 0]
+    run = book("--chapters", 2)
+    assert (run.status, "'Chapter 1'" in run.told, listen("out.m4b").chapters) == (2, True, CHAPTERS)
+    Path("out.m4b").rename("whole.m4b")
+    assert (book("--chapters", 2).made, listen("out.m4b").chapters) == (0, CHAPTERS[1:])
+
+
 def test_a_folder_of_mp3s_grows_chapter_by_chapter(book):
     assert (book("--chapters", 2, output="mp3/").made, book("--chapters", 1, output="mp3").made) == (3, 2)
     files = sorted(Path("mp3").iterdir())

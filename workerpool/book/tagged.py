@@ -106,3 +106,14 @@ def _picture(cover: Cover) -> Iterator[av.container.InputContainer]:
 def _plain(text: str) -> str:
     """A title may come from a file's name, which need not be valid Unicode."""
     return text.encode(errors="replace").decode()
+
+
+def chapter_titles(path: Path) -> list[str]:
+    """Empty if the file is missing, or is no M4B."""
+    if not path.is_file():
+        return []
+    try:
+        with path.open("rb") as file, av.open(file, "r", format="mp4", metadata_errors="replace") as container:
+            return [chapter["metadata"].get("title", "") for chapter in container.chapters()]
+    except (OSError, av.FFmpegError):
+        return []

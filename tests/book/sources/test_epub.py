@@ -208,3 +208,36 @@ def test_pages_that_only_the_contents_name_as_contents_or_copyright_are_not_spok
     book = read_epub(pages, list(zip(["Copyright", "Contents", "Rain", "Copyright"], pages, strict=True)))
     assert outline(book) == {"Rain": ["Rain fell."], "Copyright": ["The law is old."]}
     assert skipped(book) == {"licence and imprint": 1, "contents list": 1}
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("<div>T</div>\n<p>\n he rain fell.</p>", ["The rain fell."]),
+        ("<div><div><b>T</b></div>he rain fell.</div>", ["The rain fell."]),
+        ('<div><img alt="T"/></div><p>he rain fell.</p>', ["The rain fell."]),
+        ('<div class="dropcap">T</div><p>HE rain fell.</p>', ["THE rain fell."]),
+        ("<div>I</div><p> ran.</p><div>I</div><p>t fell.</p>", ["I ran.", "It fell."]),
+        ("<div>B</div><p>Rain fell.</p><div>S</div><p>salt, 4.</p>", ["B.", "Rain fell.", "S.", "salt, 4."]),
+    ],
+)
+def test_a_drop_cap_in_a_div_joins_its_word(body, expected):
+    assert texts(read_epub({"a.xhtml": body})) == expected
+
+
+@pytest.mark.parametrize(
+    ("heading", "expected"),
+    [
+        ('<img alt="CHAPTER IV"/>', ["Chapter 4."]),
+        ('<img alt="A gull"/>Rain', ["Rain."]),
+        ('<img alt="image"/><img alt="ch4.png"/>', []),
+    ],
+)
+def test_a_heading_that_is_only_a_picture_says_its_alt_text(heading, expected):
+    assert texts(read_epub({"a.xhtml": f"<h2>{heading}</h2><p>It fell.</p>"})) == [*expected, "It fell."]
+
+
+def test_chinese_headings_need_no_space():
+    lines = ["第一章风起", "第一章写得很好。", "第二回合", "第二章云涌", "雨停了。"]
+    book = read_epub({"a.xhtml": "".join(f"<p>{line}</p>" for line in lines)})
+    assert titles(book) == titles(read("\n\n".join(lines))) == ["第一章风起", "第二章云涌"]

@@ -36,7 +36,8 @@ _NUMBERED = regex.compile(
         (?: [ ]*+ (?:[.:\u2013—\n]|-(?!\w)|--|[ ](?<=[ ][ ]))++ \s*+ | \s*+ $ | (?<=[ ]) [ ] | [ ]{{2,}}+ )
       | (?P<number> (?=\p{{Lu}}) (?!(?i:the)\s) {_SPELT} ) $
       | (?P<han> 第 (?P<number>[\d〇零一二两三四五六七八九十百千]{{1,8}}) (?:[章回]|(?P<part>[卷部])) )
-        (?:[\s:\uff1a]++|$)
+        # With no space, only a short title with no stop tells it from a sentence that starts with these words.
+        (?: [\s:\uff1a]++ | $ | (?<!部) (?!的|(?<=回)合) (?=[\w“《「][^\n。，；！？…,.;!?]{{0,29}}$) )
     ) (?P<title>.*)""",  # noqa: RUF001
     regex.VERBOSE | regex.DOTALL,
 )

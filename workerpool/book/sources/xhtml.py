@@ -31,6 +31,12 @@ _SIGN = regex.compile(r"\[\w{1,3}\]|[*†‡§↩↑\ufe0e\ufe0f]{1,4}")
 _NUMBER = regex.compile(r"[\[(]?\d{1,3}[\])]?")
 _TITLE_START = regex.compile(r"(?![IVXLC]+$)\p{Lu}")
 _SPACES = regex.compile(r"\s+")
+_FIRST_LETTER = regex.compile(r"\W?\p{Lu}")
+_DROP_CAP_CLASS = regex.compile(r"drop|initial|first-?letter|lettrine", regex.IGNORECASE)
+_SAYS_NOTHING = regex.compile(
+    r"(?:image|img|picture|illustration|ornament|decoration|logo)[\W\d_]*|.*\.(?:png|jpe?g|gif|svg)",
+    regex.IGNORECASE,
+)
 _NOT_DISPLAYED = regex.compile(r"display\s*:\s*none")
 
 
@@ -64,6 +70,8 @@ class _PageReader:
     def __init__(self, book: Manuscript, chapters: Mapping[str, str]) -> None:
         self._book, self._chapters = book, dict(chapters)
         self._parts: list[str] = []
+        self._heading_pictures: list[str] = []  # The alt text of each.
+        self._lone_letter: tuple[Block, Tag] | None = None  # A `div` that may be a drop cap.
         self._linked_chars = 0
         self._level = self._links = self._stanzas = self._preformatted = 0
 
@@ -87,8 +95,10 @@ class _PageReader:
             return False
         self._mark_chapter(tag)
         alt = attribute(tag, "alt").strip()
-        if tag.name == "img" and regex.fullmatch(r"\W?\p{Lu}", alt):  # A drawn first letter.
+        if tag.name == "img" and _FIRST_LETTER.fullmatch(alt):  # A drawn first letter.
             self._parts.append(alt)
+        elif tag.name == "img" and self._level and has_words(alt) and not _SAYS_NOTHING.fullmatch(alt):
+            self._heading_pictures.append(alt)
         elif reason := self._reason_to_skip(tag):
             self._skip(tag, reason)
         else:
@@ -150,6 +160,9 @@ class _PageReader:
             is_stanza = bool(classes & _STANZA)
             if name == "div" and self._stanzas and not is_stanza:
                 self._parts.append("\n")
+            elif name == "div" and not opens and _FIRST_LETTER.fullmatch("".join(self._parts).strip()):
+                self._end_block()
+                self._lone_letter = self._book.blocks[-1], tag
             else:
                 self._end_block()
             self._stanzas += step * is_stanza
@@ -183,8 +196,31 @@ class _PageReader:
     def _last_character(self) -> str:
         return next((part.rstrip()[-1] for part in reversed(self._parts) if part.strip()), "")
 
+    def _with_drop_cap(self, text: str) -> str:
+        """A first letter in a `div` of its own goes back into its word."""
+        if not self._lone_letter or not has_words(text):
+            return text
+        (block, div), self._lone_letter = self._lone_letter, None
+        letter, rest = block.text[-1], text.lstrip()
+        # A letter may also head a section, or the words of an index that start with it.
+        goes_on = rest[0].islower() and rest[0] != letter.lower()
+        if self._book.blocks[-1] is not block or not (goes_on or _DROP_CAP_CLASS.search(attribute(div, "class"))):
+            return text
+        self._book.blocks.pop()
+        return block.text + (text if letter in "AIO" else rest)  # These may be whole words, with a space after them.
+
+    def _with_pictures(self, text: str) -> str:
+        """A heading that is only a picture says its alt text."""
+        pictures, self._heading_pictures = self._heading_pictures, []
+        if pictures and not has_words(text):
+            return "\n".join(_SPACES.sub(" ", alt) for alt in pictures)
+        for alt in pictures:
+            self._book.skip(Reason.PICTURE, alt)
+        return text
+
     def _end_block(self) -> None:
-        text = regex.sub(r"(?<! ) ++(?=, )", "", visible("".join(self._parts)))
+        text = self._with_drop_cap(self._with_pictures("".join(self._parts)))
+        text = regex.sub(r"(?<! ) ++(?=, )", "", visible(text))
         # Two line breaks in a row stand for a paragraph's end.
         for paragraph in [text] if self._level or self._stanzas else regex.split(r"\n\s*\n", text):
             lines = "\n".join(filter(None, map(str.strip, paragraph.split("\n"))))

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import os
 import signal
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -13,11 +14,11 @@ from msgspec import Meta
 
 from workerpool.audio.whisper import Whisper
 from workerpool.book.choosing import chapter_numbers, pieces_holding
-from workerpool.book.document import Book
+from workerpool.book.document import Book, Chapter
 from workerpool.book.outputs import MAX_M4B_HOURS, Mp3Folder, OneFile, Output
 from workerpool.book.sources import read_book
 from workerpool.book.store import Store
-from workerpool.book.tagged import is_usable
+from workerpool.book.tagged import chapter_titles, is_usable
 from workerpool.cli import subtitles
 from workerpool.cli.book import report
 from workerpool.cli.book.engines import Local, Server
@@ -87,6 +88,8 @@ def run(args: argparse.Namespace) -> int:
             f"This is about {hours:,.0f} hours, and an M4B holds {MAX_M4B_HOURS}; "
             "make it in volumes with --chapters, or as mp3s with `-o folder/`."
         )
+    if form is OneFile and len(chapters) < len(book.chapters):
+        _check_nothing_is_lost(path, chapters)
     store, progress = Store(path), BookProgress(report.speech_seconds(chapters))
     whisper = Whisper(flags.whisper, "--verify") if flags.verify else None
     job = Job(book, numbers, redo, options, engine, whisper, store, progress)
@@ -119,6 +122,14 @@ def _target(flags: BookFlags, inputs: list[str | None]) -> tuple[Path, type[Outp
         raise SetupError(f"-o: end {name!r} in .m4b, or in / for a folder with an mp3 for each chapter.")
     check_writable([name], inputs)
     return path, OneFile
+
+
+def _check_nothing_is_lost(path: Path, chapters: list[Chapter]) -> None:
+    if lost := Counter(chapter_titles(path)) - Counter(chapter.title for chapter in chapters):
+        raise SetupError(
+            f"{path} holds chapters that --chapters leaves out, such as {next(iter(lost))[:60]!r}; "
+            "include them, or move that file away first."
+        )
 
 
 def _engine(args: argparse.Namespace, flags: BookFlags, remote: Remote) -> tuple[Local | Server, Options]:
