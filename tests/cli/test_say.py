@@ -15,11 +15,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.http.sound import said
+from tests.http.sound import decoded, said
 from tests.http.stage import FRAME, Stage, ask
 from tests.support import READBACK, free_port, heard, until
 from workerpool.cli import main
 from workerpool.cli.output import Output
+from workerpool.errors import CutSpeech
 from workerpool.messages import Failed, Finished, Segment
 
 SAY = [sys.executable, "-m", "workerpool", "say"]
@@ -157,6 +158,9 @@ def test_speech_that_is_cut_short_fails_and_keeps_what_came(say, ending, flags, 
         stage.begin(job)
         until(Path(spoken).exists)
         stage.say(ending(job.id))
+        for _ in range(3 if isinstance(ending(job.id), Finished) else 0):  # The takes of the whole reply.
+            stage.begin(job := stage.job())
+            stage.say(ending(job.id))
 
     before = dict.fromkeys(["out.pcm", "out.partial.pcm", "out.srt"] if older else [], b"From an earlier run.")
     for name, content in before.items():
@@ -165,9 +169,36 @@ def test_speech_that_is_cut_short_fails_and_keeps_what_came(say, ending, flags, 
     with Stage(api_key=("sesame",)) as stage, ThreadPoolExecutor() as threads:
         assert "--api_key" in say(*words, url=stage.url)[1][-1]
         threads.submit(work)
-        status, [where, why] = say(*words, "--api_key", "sesame", *flags, url=stage.url)
+        status, [*_, where, why] = say(*words, "--api_key", "sesame", *flags, url=stage.url)
     assert (status, spoken in where, hint in why) == (1, True, True)
     assert {path.name: path.read_bytes() for path in Path().iterdir()} == before | {spoken: FRAME}
+
+
+@pytest.mark.parametrize("name", ["out.wav", "out.flac", "out.m4a"])
+def test_cut_speech_in_a_file_is_taken_again(say, name):
+    def work():
+        stage.begin(job := stage.job(), frames=60)
+        until(Path(name).exists)
+        stage.end(job, "length")
+        for frames, ending in (60, "length"), (30, "stop"):
+            stage.begin(job := stage.job(), frames)
+            stage.end(job, ending)
+
+    with Stage() as stage, ThreadPoolExecutor() as threads:
+        threads.submit(work)
+        status, lines = say("Hi.", "-o", name, url=stage.url)
+    assert (status, "Wrote 4.0 s" in lines[-1]) == (0, True)
+    assert len(decoded(Path(name).read_bytes(), name[4:])[0]) == pytest.approx(30 * 3200, abs=2048)
+
+
+def test_local_workers_also_take_cut_speech_again(say, tones, monkeypatch):
+    async def cut_short(pool, options, write):
+        write(FRAME * 50)
+        raise CutSpeech("It ran away.")
+
+    monkeypatch.setattr("workerpool.cli.say.speak_here", cut_short)
+    assert say(SCRIPT, "--voice", "b,c", "-o", "out.wav", "--subtitles", "out.srt", *local(tones), url=None)[0] == 0
+    assert (heard(Path("out.wav").read_bytes()), "Déjà vu." in Path("out.srt").read_text()) == (SPOKEN, True)
 
 
 def test_an_interrupted_run_leaves_the_older_file(daemon):

@@ -13,7 +13,7 @@ import msgspec
 
 from workerpool.cli.flags import given, refuse_flags, settings_from
 from workerpool.cli.remote import Busy, Remote
-from workerpool.errors import EngineError, SetupError, TTSError, Unavailable
+from workerpool.errors import CutSpeech, EngineError, SetupError, TTSError, Unavailable
 from workerpool.options import Options
 from workerpool.pool import Caption, Ending, Pool
 from workerpool.settings import Settings
@@ -126,6 +126,8 @@ async def _listen(reply: aiohttp.ClientResponse, write: Write) -> _Event:
     """Returns the closing event."""
     done = None
     async for event in _events(reply):
+        if event.error and event.error.code == CutSpeech.code:
+            raise CutSpeech(event.error.message)
         if event.error:
             raise EngineError(event.error.message, retryable=event.error.code == Unavailable.code)
         if event.type == "speech.audio.done":

@@ -2,9 +2,11 @@
 
 import argparse
 import asyncio
+import contextlib
 import os
 import signal
 import sys
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +19,7 @@ from workerpool.cli.output import check_writable, standard_output, tell, writing
 from workerpool.cli.remote import Remote
 from workerpool.cli.remote_library import ServersLibrary
 from workerpool.cli.say.recording import Recording
+from workerpool.cli.say.whole import whole_here, whole_there
 from workerpool.cli.signals import until_signalled
 from workerpool.cli.speaking import (
     Outcome,
@@ -27,7 +30,7 @@ from workerpool.cli.speaking import (
     speak_there,
     speech_flags,
 )
-from workerpool.errors import SetupError, TooLarge, TTSError
+from workerpool.errors import CutSpeech, SetupError, TooLarge, TTSError
 from workerpool.options import MAX_TEXT_BYTES, Options
 from workerpool.pool import Pool
 from workerpool.pool.preview import Preview
@@ -40,6 +43,7 @@ REQUEST_FLAGS = ("voice", "seed", "speed", "sample_rate", "max_seconds", "cfg_sc
 _NOT_FOR_THE_ENGINE = (*REQUEST_FLAGS, "lexicon")
 MAX_FILE_BYTES = 4 * MAX_TEXT_BYTES + 4  # As UTF-32.
 WORTH_COMPILING = 2_000  # Characters. A shorter text is spoken before torch.compile would be done.
+_COPIED_BYTES = 2**16
 
 
 class Say(msgspec.Struct, frozen=True):
@@ -88,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
     # Encoding happens here in either case, as only a file that can seek gets its true length.
     options = msgspec.structs.replace(asked, format="pcm", sample_rate=None, speed=1.0, stream=True, priority="batch")
     recording = Recording(output, encoding, min(_expected_seconds(script), options.max_seconds or float("inf")))
-    speech = _speak_once(pool, options, recording) if pool else speak_there(remote, options, recording.write, tell)
+    speech = _speak(pool, remote, options, recording)
     try:
         with recording:
             outcome = asyncio.run(until_signalled(speech))
@@ -153,9 +157,26 @@ def _local(args: argparse.Namespace, values: dict[str, Any], *, piped: bool) -> 
     return pool, local_options(pool, values)
 
 
-async def _speak_once(pool: Pool, options: Options, recording: Recording) -> Outcome:
-    async with running(pool, options, recording.tell):
-        return await speak_here(pool, options, recording.write)
+async def _speak(pool: Pool | None, remote: Remote, options: Options, recording: Recording) -> Outcome:
+    """First as a stream, so that an interrupted run leaves its audio. But only a whole reply gets every retake."""
+    async with running(pool, options, recording.tell) if pool else contextlib.nullcontext():
+        try:
+            if pool:
+                return await speak_here(pool, options, recording.write)
+            return await speak_there(remote, options, recording.write, tell)
+        except CutSpeech:
+            if not recording.can_start_over:
+                raise
+        tell("The model cut its speech, so the text is spoken again, with retakes.")
+        recording.tell("speaking again")
+        with writing("the temporary folder"), tempfile.TemporaryFile() as pcm:
+            outcome = await (whole_here(pool, options, pcm) if pool else whole_there(remote, options, pcm))
+            pcm.seek(0)
+            recording.start_over()
+            while chunk := pcm.read(_COPIED_BYTES):
+                recording.write(chunk)
+                await asyncio.sleep(0)  # For Ctrl-C.
+        return outcome
 
 
 def _servers_preview(remote: Remote, options: Options) -> Preview:

@@ -1,5 +1,7 @@
 """The audio file that `say` writes, and its progress bar."""
 
+import os
+import stat
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -62,6 +64,21 @@ class Recording:
         if self._output and self._output.partial:
             return f"{self.name} is unchanged, and {self._output.partial} has the first {self.length}."
         return f"{self.name} is incomplete: it has the first {self.length}."
+
+    @property
+    def can_start_over(self) -> bool:
+        """Whether it has audio, in a file and not in a pipe or a device."""
+        return bool(self._output and self._open and stat.S_ISREG(os.fstat(self._open[0].fileno()).st_mode))
+
+    def start_over(self) -> None:
+        assert self._open
+        file, encoder = self._open
+        with writing(self.name):
+            encoder.close()
+            file.seek(0)
+            file.truncate()
+            self._open = file, FileEncoder(self._encoding, file)
+        self.seconds = 0.0
 
     def tell(self, stage: str) -> None:
         self._bar.update(self._task, description=stage)
