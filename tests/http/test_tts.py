@@ -140,3 +140,10 @@ def test_users_text_is_never_logged(daemon):
     problem(daemon.call("/tts?text=" + secret * 40_000, method="POST"), 413)
     until(lambda: all(daemon.log.count(reply.headers["X-Request-Id"]) == 1 for reply in replies))
     assert secret not in daemon.log
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("more", "count"), [("", "0"), ("\nZoë: So.", "1")])
+def test_an_audio_reply_counts_its_warnings(daemon, stream, more, count):
+    reply = daemon.tts(f"Ann: Hi.\nBo: No.{more}", voice={"Ann": "a", "Bo": "b"}, stream=stream)
+    assert reply.headers["X-Warning-Count"] == count

@@ -38,6 +38,7 @@ _REPLACE: Schema = {"type": "boolean", "default": True, "description": "False ma
 _HEADERS = {
     "X-Request-Id": ("string", "Names the request in the server's log."),
     "X-Seed": ("integer", "The seed of the first take."),
+    "X-Warning-Count": ("integer", "How many warnings a JSON reply would hold."),
     "X-Queue-Ms": ("integer", "From arrival to the start of work."),
     "X-Prefill-Ms": ("integer", "Spent on the voices and the prompt."),
     "X-TTFB-Ms": ("integer", "From arrival to the first audio made."),

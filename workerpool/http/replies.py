@@ -80,11 +80,11 @@ async def send_audio(
         elif prepared.options.response == "json":
             content_type = "application/json"
             long = prepared.text_bytes > LONG_TEXT  # The audio is made, so this takes a lane that refuses nobody.
-            as_json = functools.partial(_as_json, saved, stats, [*request[CALL].warnings, *prepared.warnings])
+            as_json = functools.partial(_as_json, saved, stats, _warnings(request, takes[0]))
             size, chunks = await front.files.run(as_json) if long else as_json()
         else:
             content_type, size, chunks = prepared.encoding.content_type, saved[0].size, saved[0].chunks()
-        headers = _early_headers(takes[0], content_type) | {
+        headers = _early_headers(request, takes[0], content_type) | {
             "Content-Length": str(size),
             "X-Audio-Duration": f"{saved[0].seconds:.3f}",
             "X-Gen-Time": f"{stats.gen_time:.3f}",
@@ -104,7 +104,8 @@ async def send_stream(
 ) -> web.StreamResponse:
     """The status waits for the first chunk, so that an early failure is still an ordinary error."""
     first = await anext(chunks)
-    headers = _early_headers(take, content_type) | {"X-Accel-Buffering": "no"}  # Or nginx holds the audio back.
+    headers = _early_headers(request, take, content_type)
+    headers["X-Accel-Buffering"] = "no"  # Or nginx holds the audio back.
     reply = web.StreamResponse(headers=headers)
     await reply.prepare(request)
     await reply.write(first)
@@ -159,6 +160,10 @@ def _stats(saved: list[_Saved]) -> Stats:
     return Stats(*_stages(first), first.ttfb_ms, round(gen_time, 3), sum(one.seconds for one in saved))
 
 
+def _warnings(request: web.Request, take: Request) -> list[str]:
+    return [*request[CALL].warnings, *take.prepared.warnings]
+
+
 def _stages(take: Request) -> tuple[int | None, int | None]:
     """Milliseconds in the queue, and in prefill."""
 
@@ -169,8 +174,9 @@ def _stages(take: Request) -> tuple[int | None, int | None]:
     return between(times.arrived, times.admitted), between(times.admitted, times.prefilled)
 
 
-def _early_headers(take: Request, content_type: str) -> dict[str, str]:
+def _early_headers(request: web.Request, take: Request, content_type: str) -> dict[str, str]:
     queue_ms, prefill_ms = _stages(take)
     known = {"X-Seed": take.seed, "X-Queue-Ms": queue_ms, "X-Prefill-Ms": prefill_ms, "X-TTFB-Ms": take.ttfb_ms}
+    known["X-Warning-Count"] = len(_warnings(request, take))  # Not their words, which quote the caller's text.
     figures = {name: str(value) for name, value in known.items() if value is not None}
     return {"Content-Type": content_type, "Cache-Control": "no-store", **figures}
