@@ -14,7 +14,6 @@ from workerpool.engine.runtime import gpu_kernels
 from workerpool.engine.runtime.trial import Trial
 from workerpool.model import attention, codec, formats
 from workerpool.model.formats import TorchFormat
-from workerpool.model.layers import rms_norm
 from workerpool.model.placement import Placement
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -24,7 +23,6 @@ if not INTERPRETED and not torch.cuda.is_available():
 from workerpool.model.gpu import attention as gpu_attention  # noqa: E402
 from workerpool.model.gpu import codec as gpu_codec  # noqa: E402
 from workerpool.model.gpu import product as gpu_product  # noqa: E402
-from workerpool.model.gpu.feed_forward import feed_forward  # noqa: E402
 
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
 on_a_card = pytest.mark.skipif(INTERPRETED, reason="needs a CUDA device")
@@ -131,15 +129,6 @@ def test_a_row_of_nan_does_not_reach_its_neighbours_in_the_codec():
     x[1] = history[1] = torch.nan
     for got, wanted in zip(gpu_codec.mix(x, history, *rest), codec.mix(x, history, *rest), strict=True):
         assert_rows_close(got[::2], wanted[::2], 1e-5)
-
-
-@pytest.mark.parametrize(("rows", "time", "width"), [(3, 50, 32), (1, 1, 64), (2, 64, 128), (1, 70, 256)])
-def test_the_feed_forward_of_a_narrow_block(rows, time, width):
-    x, gain, up_bias, down_bias, gamma = noise(rows, time, width), *(noise(n * width) for n in (1, 4, 1, 1))
-    up, down = noise(4 * width, width, dtype=HALF) / 8, noise(width, 4 * width, dtype=HALF) / 8
-    wide = torch.nn.functional.gelu(rms_norm(x, 1e-5) * gain @ up.float().T + up_bias)
-    got = feed_forward(*map(amid_nan, (x, gain, up, up_bias, down, down_bias, gamma)), 1e-5)
-    assert_rows_close(got - x, (wide @ down.float().T + down_bias) * gamma, ERROR[HALF])
 
 
 def linear_of(stored, computed, outputs, inputs):

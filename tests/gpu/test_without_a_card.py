@@ -95,18 +95,6 @@ def test_the_codec_compiles_once_for_any_batch_and_time(card, width):
 
 
 @needs_triton
-@pytest.mark.parametrize("width", [32, 256])
-def test_the_feed_forward_compiles_once_for_any_batch_and_time(card, width):
-    from workerpool.model.gpu.feed_forward import feed_forward
-
-    dtype, vector = torch.float16 if card.capability < 80 else torch.bfloat16, torch.empty(width)
-    up, down = torch.empty(4 * width, width, dtype=dtype), torch.empty(width, 4 * width, dtype=dtype)
-    for rows, time, offset in ((1, 1, 0), (16, 3, 1), (3, 16, 2)):
-        feed_forward(at_offset(offset, rows, time, width), vector, up, vector.repeat(4), down, vector, vector, 1e-5)
-    assert_compiled(card, 1)
-
-
-@needs_triton
 def test_the_product_compiles_nothing_that_start_up_has_not(card):
     from workerpool.model.gpu.product import multiply
 

@@ -73,16 +73,11 @@ class Block(nn.Module):
         down = weights.linear(f"{name}.ffn.linear2", width, EXPANSION * width, bias=True)
         self.ffn = FeedForward(up, down, gated=False)
         self.ffn_gamma = weights.floats(f"{name}.ffn_gamma", width)
-        # A Triton kernel may take the place of either half.
-        self.mix: Callable[..., tuple[Tensor, Tensor]] = mix
-        self.kernel: Callable[[Tensor], Tensor] | None = None
+        self.mix: Callable[..., tuple[Tensor, Tensor]] = mix  # A Triton kernel may take its place.
 
     def forward(self, x: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
         x, history = self.mix(x, history, self.norm.gain, self.taps, self.bias, self.norm.eps)
-        return self.feed_forward(x) if self.kernel is None else self.kernel(x), history
-
-    def feed_forward(self, x: Tensor) -> Tensor:
-        return torch.addcmul(x, self.ffn(self.ffn_norm(x)), self.ffn_gamma)
+        return torch.addcmul(x, self.ffn(self.ffn_norm(x)), self.ffn_gamma), history
 
 
 class Codec(nn.Module):

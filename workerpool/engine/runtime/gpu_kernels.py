@@ -41,8 +41,6 @@ def choose(family: Family[Any], trial: Trial, tolerance: float, *, brief: bool =
     os.environ.setdefault("TRITON_CACHE_DIR", str(inductor.folder() / "triton"))
     # Only the product repays a brief job for compiling it: without it, every product first widens its weights.
     candidates = {} if brief else {"attention": _use_attention, "codec": _use_codec}
-    if not brief and family.cache.kv.dtype != torch.float32:
-        candidates["feed_forward"] = _use_feed_forward
     if _narrow_linears(family):
         candidates["product"] = _use_product
     chosen = []
@@ -84,27 +82,6 @@ def _use_codec(family: Family[Any], trial: Trial, tolerance: float) -> None:
     _check_faster(mix, codec.mix, calls)
     for block in seen:
         block.mix = mix
-
-
-def _use_feed_forward(family: Family[Any], trial: Trial, tolerance: float) -> None:
-    from workerpool.model.gpu.feed_forward import WIDTHS, feed_forward
-
-    def fast(x: Tensor, block: codec.Block) -> Tensor:
-        up, down, norm = block.ffn.up, block.ffn.down, block.ffn_norm
-        y: Tensor = feed_forward(x, norm.gain, up.weight, up.bias, down.weight, down.bias, block.ffn_gamma, norm.eps)
-        return y
-
-    def plain(x: Tensor, block: codec.Block) -> Tensor:
-        return block.feed_forward(x)
-
-    calls = [(x, block) for block, (x, _) in _block_inputs(family, trial).items() if x.shape[-1] in WIDTHS]
-    if not calls:
-        raise Slower("no block has a width that suits it")
-    for x, block in calls:  # What it adds, since that is small beside the residual.
-        check_close("The Triton feed-forward", fast(x, block) - x, plain(x, block) - x, tolerance)
-    _check_faster(fast, plain, calls)
-    for _, block in calls:
-        block.kernel = functools.partial(fast, block=block)
 
 
 def _use_product(family: Family[Any], trial: Trial, tolerance: float) -> None:
