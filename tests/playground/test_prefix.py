@@ -30,6 +30,7 @@ def test_every_call_stays_under_the_prefix_and_each_prefix_has_its_own_work(brow
     ):
         page.goto(proxy.url)
         offer_sample(page, name)
+        expect(page.locator("#voice-dialog")).to_be_hidden()  # Until then the page behind it takes no typing.
         page.fill("#text", "Hi.")
         voice_of(page, "Narrator").select_option(name)
         expect_turns(page, ("Speaker 1", name, "Hi."))
