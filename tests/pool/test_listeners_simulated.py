@@ -18,13 +18,13 @@ def first_audios(simulation, start, **options):
 
 
 @pytest.mark.parametrize("priority", [None, "live"])
-@pytest.mark.parametrize("bulk", ["downloads", "unread", "batch and unread"])
+@pytest.mark.parametrize("bulk", ["downloads", "unread", "batch and downloads", "batch and unread"])
 def test_with_every_slot_taken_a_new_listener_starts_within_twice_its_unloaded_time(bulk, priority):
     alone = first_audios(Simulation(FAST, batch=2), 0)
     simulation = Simulation(FAST, batch=2)
     for index in range(4):
-        simulation.call(0, seconds=3000, reads=bulk == "downloads")
-        if bulk == "batch and unread":
+        simulation.call(0, seconds=3000, reads="downloads" in bulk)
+        if "batch" in bulk:
             simulation.call(index, seconds=3000, priority="batch")
     simulation.run(until=[simulation.call(40, seconds=1, priority="live")])
     assert len(simulation.worker.jobs) >= 4

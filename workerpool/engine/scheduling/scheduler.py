@@ -77,9 +77,14 @@ class Scheduler:
             # A listener's next sentence must be prefilled while it still has a buffer.
             return sequence.underrun_at - (delay if states[sequence] is State.PREFILL else 0)
 
-        ordered = sorted(states, key=lambda each: (deadline(each), each.served_at))
+        def turn(sequence: Sequence) -> tuple[float, float]:
+            """A stream with no priority also takes turns with batch work, so a download gets ahead and gives way."""
+            at_latest = sequence.served_at + delay if sequence in held and not sequence.job.live else math.inf
+            return min(deadline(sequence), at_latest), sequence.served_at
+
+        ordered = sorted(states, key=turn)
         overdue = {each for each in ordered if now - deadline(each) > PATIENCE}
-        listeners = [each for each in ordered if each in held and states[each] is State.DECODE]
+        listeners = sorted((each for each in ordered if each in held and states[each] is State.DECODE), key=deadline)
         due = [each for each in listeners if deadline(each) < now + delay]
         buffered, slowdown = deadline(listeners[0]) - now if listeners else math.inf, self.slowdown(listeners)
         # The time that other work may take before the frames that are due would be late.
