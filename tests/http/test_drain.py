@@ -28,6 +28,7 @@ def polls(monkeypatch):
 
     async def poll(_):
         polls.asked += 1
+        await sleep(0)  # As a real sleep does, it lets the handlers run.
         while polls.asked > polls.allowed:
             await sleep(0.001)
 
@@ -79,7 +80,7 @@ def test_encoding_a_long_reply_is_progress(polls, monkeypatch):
         assert stage.drained() is None
 
 
-def test_a_slow_reader_of_a_finished_reply_is_progress(polls):
+def test_a_slow_reader_of_a_finished_reply_is_progress(polls, monkeypatch):
     with Stage(worker_timeout=120) as stage:
         try:
             connection = ask(stage, text="Hi.", format="pcm")
@@ -92,8 +93,9 @@ def test_a_slow_reader_of_a_finished_reply_is_progress(polls):
             for _ in range(4):  # Each part is more than the kernel buffers.
                 polls.allow(20)
                 assert response.read(300 * len(FRAME)) == 300 * FRAME
+            monkeypatch.setattr(drain, "POLL_SECONDS", 0)  # The clock stops, however long the handler takes to return.
         finally:
-            polls.allowed = 10**6
+            polls.allowed = 10**9
         assert stage.drained() is None
 
 
