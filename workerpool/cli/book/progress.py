@@ -3,10 +3,10 @@
 import time
 from typing import Self
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import TextColumn
 
 from workerpool.book.document import Piece
+from workerpool.cli.bar import progress_bar
 from workerpool.cli.book.report import clock, printable
 from workerpool.cli.output import tell
 from workerpool.text.duration import usual_seconds
@@ -23,16 +23,7 @@ class BookProgress:
         self._finished_expected = self._finished_made = 0.0  # Of the pieces that this run has spoken.
         self._began: float | None = None
         self._last_audio = 0.0
-        console = Console(stderr=True)
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[figures]}")
-        self._bar = Progress(
-            *columns,
-            console=console,
-            transient=True,
-            redirect_stdout=False,
-            disable=not console.is_terminal,
-            refresh_per_second=4,
-        )
+        self._bar = progress_bar(TextColumn("{task.fields[figures]}"))
         self._task = self._bar.add_task("starting", total=None, figures="")
 
     def __enter__(self) -> Self:

@@ -5,10 +5,10 @@ import stat
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import TaskProgressColumn, TimeRemainingColumn
 
 from workerpool.audio import Encoding, FileEncoder
+from workerpool.cli.bar import progress_bar
 from workerpool.cli.output import Output, standard_output, writing
 from workerpool.units import SAMPLE_BYTES, SAMPLE_RATE
 
@@ -25,15 +25,7 @@ class Recording:
         self._output = Output(path) if path else None
         self._encoding, self._expected = encoding, expected_seconds / encoding.speed
         self._open: tuple[BinaryIO, FileEncoder] | None = None
-        console = Console(stderr=True)
-        self._bar = Progress(
-            *(TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()),
-            console=console,
-            transient=True,
-            redirect_stdout=False,
-            disable=not console.is_terminal,
-            refresh_per_second=4,
-        )
+        self._bar = progress_bar(TaskProgressColumn(), TimeRemainingColumn())
         self._task = self._bar.add_task("waiting", total=None)
 
     def __enter__(self) -> Self:
